@@ -1,0 +1,1 @@
+"""gRPC and HTTP: bytes to requests, errors to status codes, and who may call what."""

@@ -1,0 +1,1 @@
+"""Devices, and the runtimes that execute a typed graph on them."""

@@ -1,0 +1,107 @@
+"""The interface between the server and a device. Plug-in devices implement the same one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.records import Record
+from narrowcast.tensors import ShapeRange, Tensors
+
+
+class RunPlan(Record):
+    """How to run a graph file. Stored beside it."""
+
+    engine: str
+    precision: str = "fp32"  # only "tf32" lets an engine narrow anything that the graph types as fp32
+    optimize: bool = True  # whether the engine may rewrite the graph
+    shapes: dict[str, ShapeRange] = {}  # noqa: RUF012 (pydantic copies defaults)
+    # Extra boolean outputs that are false when an index is out of range, with the message for each.
+    guards: dict[str, str] = {}  # noqa: RUF012
+    # The largest magnitude of each integer input that the engine computes with exactly.
+    exact_up_to: dict[str, int] = {}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A typed ONNX file, ready for one engine."""
+
+    path: Path
+    plan: RunPlan
+    cache: Path | None = None  # a folder for what the engine compiles; stored with the variant
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What the engine made of a graph."""
+
+    precisions: dict[str, str] = field(default_factory=dict)  # by node name, where the engine tells
+    widened: bool = False  # nothing computes below fp32
+    cpu_nodes: tuple[str, ...] = ()
+
+
+class Predictor(ABC):
+    """Runs one loaded graph. One call at a time, from any thread."""
+
+    place = 0  # which of the device's GPUs it runs on
+
+    @abstractmethod
+    def run(self, feeds: Tensors) -> Tensors:
+        """Returns every output, in arrays that the caller owns. Feeds may be read-only and unaligned.
+
+        Raises InvalidInput if the feeds are at fault, Exhausted when out of memory, and DeviceLost.
+        """
+
+    def run_batch(self, parts: Sequence[Tensors]) -> Tensors:
+        """Runs the parts joined along axis 0. Overridden to gather straight into device buffers."""
+        return self.run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+    def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
+        """Called once before traffic. A batch limit above 1 means that rows are independent."""
+        self.run(feeds)
+
+    def execution(self) -> Execution:
+        return Execution()
+
+    def close(self) -> None:  # noqa: B027 (most predictors hold nothing that outlives them)
+        """Frees the device's memory. Never called during a run."""
+
+
+class Device(ABC):
+    """Thread-safe. Opened by name, once in each process."""
+
+    name: str  # opens the same device in a child process
+    reason = ""  # why `auto` took it
+    present = True  # false when converting for hardware that this machine lacks
+    slots = 1  # batches that run at once, over all models
+    batch_bytes = 4 << 20  # joining inputs past this size costs more than it gains
+
+    @abstractmethod
+    def supports(self, op: str, dtype: str, opset: int) -> bool:
+        """Whether `op` may be typed as `dtype` ("float", "float16", "bfloat16", "int16"...)."""
+
+    @abstractmethod
+    def engines(self, precision: str) -> Sequence[str]:
+        """The engines that can run `precision`, the usual best first. Raises Refused with the cause."""
+
+    @abstractmethod
+    def load(self, graph: Graph) -> Predictor:
+        """Raises Refused if the engine cannot take the graph, and Exhausted when out of memory."""
+
+    def load_pool(self, graph: Graph, count: int | None = None) -> list[Predictor]:
+        """The predictors that serve one variant."""
+        return [self.load(graph) for _ in range(count or self.slots)]
+
+    def native(self, precision: str) -> bool:
+        """Whether the hardware computes in `precision`, so that it is worth a try for `auto`."""
+        return True
+
+    def checks_indices(self, engine: str) -> bool:
+        """Whether `engine` raises on an index out of range. If not, the graph gets guards."""
+        return False
+
+    def fingerprint(self) -> str:
+        """Names the hardware and the runtimes' versions. Part of every cache key."""
+        return self.name

@@ -1,0 +1,1 @@
+"""Reading, writing and analysing ONNX graphs, without running them."""

@@ -1,0 +1,1 @@
+"""The store, the life of each variant, and conversion jobs."""

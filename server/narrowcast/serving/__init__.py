@@ -1,0 +1,1 @@
+"""Signature binding, queues, batching and the predictor pool. Knows no transport."""
