@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from narrowcast.records import Record
 from narrowcast.tensors import ShapeRange, Tensors
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class RunPlan(Record):
@@ -37,9 +41,19 @@ class Graph:
 class Execution:
     """What the engine made of a graph."""
 
-    precisions: dict[str, str] = field(default_factory=dict)  # by node name, where the engine tells
+    # "fp32", "fp16", "bf16" or "int8" by node name, where the engine tells
+    precisions: dict[str, str] = field(default_factory=dict)
     widened: bool = False  # nothing computes below fp32
     cpu_nodes: tuple[str, ...] = ()
+
+
+class Usage(NamedTuple):
+    """One GPU, as its driver sees it."""
+
+    place: int
+    utilisation: float  # 0..1
+    used_bytes: int
+    total_bytes: int
 
 
 class Predictor(ABC):
@@ -77,6 +91,7 @@ class Device(ABC):
     present = True  # false when converting for hardware that this machine lacks
     slots = 1  # batches that run at once, over all models
     batch_bytes = 4 << 20  # joining inputs past this size costs more than it gains
+    saturates_int8 = False  # sums of two u8 x s8 products clip at 16 bits, so weights need 7 bits
 
     @abstractmethod
     def supports(self, op: str, dtype: str, opset: int) -> bool:
@@ -101,6 +116,14 @@ class Device(ABC):
     def checks_indices(self, engine: str) -> bool:
         """Whether `engine` raises on an index out of range. If not, the graph gets guards."""
         return False
+
+    def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
+        """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""
+        return plan
+
+    def usage(self) -> list[Usage]:
+        """Read at each scrape of the metrics."""
+        return []
 
     def fingerprint(self) -> str:
         """Names the hardware and the runtimes' versions. Part of every cache key."""

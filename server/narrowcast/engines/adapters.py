@@ -1,0 +1,87 @@
+"""What the CPU's two engines each need of a graph before they see it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.errors import Refused
+
+_BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
+
+
+def openvino_limits(model: ir.Model) -> dict[str, int]:
+    """The magnitude up to which each integer input is exact. Refused if OpenVINO must not see the graph."""
+    from narrowcast.graph.integers import exact_limits
+
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.dtype == ir.DataType.STRING:
+            raise Refused(f"openvino cannot carry the strings in {value.name!r} unchanged")
+    for value in model.graph.inputs:
+        if value.is_initializer():
+            raise Refused(f"openvino would ignore the optional input {value.name!r}")
+    return exact_limits(model)
+
+
+def widen_bf16(model: ir.Model) -> None:
+    """Retypes bf16 as fp32 in place, since onnxruntime has next to no bf16 kernels for the CPU.
+
+    Weights keep their rounded values, and the model's inputs and outputs keep their types.
+    """
+    main = model.graph
+    inputs = [value for value in main.inputs if value.dtype == _BF16]
+    outputs = [value for value in main.outputs if value.dtype == _BF16 and not value.is_graph_input()]
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values()]
+        for node in graph:
+            _widen_attributes(node)
+            values += node.outputs
+        for value in values:
+            if value not in inputs:
+                _widen_value(value)
+    for value in inputs:
+        if uses := list(value.uses()):
+            cast = _cast(value, _FP32, f"{value.name}/widened")
+            main.insert_before(main[0], cast)
+            for user, position in uses:
+                user.replace_input_with(position, cast.outputs[0])
+    for value in dict.fromkeys(outputs):
+        name, value.name = value.name, f"{value.name}/widened"
+        cast = _cast(value, _BF16, name)
+        main.append(cast)
+        for position, output in enumerate(main.outputs):
+            if output is value:
+                main.outputs[position] = cast.outputs[0]
+
+
+def _widen_value(value: ir.Value) -> None:
+    if value.const_value is not None and value.const_value.dtype == _BF16:
+        value.const_value = _widened(value.const_value)
+    if value.type is not None and value.dtype == _BF16:
+        value.type = _widened_type(value.type)
+
+
+def _widened_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    # A new object: the caller's model shares the old one.
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_widened_type(kind.elem_type))
+    return ir.TensorType(_FP32)
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == _BF16:
+            node.attributes[name] = ir.AttrTensor(name, _widened(attribute.value))
+        elif name in _TYPE_ATTRIBUTES and attribute.value == _BF16:
+            node.attributes[name] = ir.AttrInt64(name, _FP32)
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def widen() -> ir.TensorProtocol:
+        return ir.Tensor(tensor.numpy().astype(np.float32))
+
+    return ir.LazyTensor(widen, _FP32, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+
+
+def _cast(value: ir.Value, to: ir.DataType, name: str | None) -> ir.Node:
+    output = ir.Value(name=name, type=ir.TensorType(to), shape=value.shape)
+    return ir.node("Cast", [value], {"to": int(to)}, outputs=[output], name=f"{name}/Cast")

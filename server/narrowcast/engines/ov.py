@@ -1,0 +1,98 @@
+"""OpenVINO on the CPU. Imported only when a graph needs it."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import openvino
+
+from narrowcast.engines.base import Execution, Graph, Predictor
+from narrowcast.engines.failures import load_failure, run_failure
+from narrowcast.engines.layers import Layer, is_heavy, summarize
+from narrowcast.engines.memory import dense, release_freed_memory
+from narrowcast.tensors import Tensors
+
+_AS_TYPED = {
+    # The default is bf16 wherever the CPU has it, and any named precision overrides the graph's types.
+    "INFERENCE_PRECISION_HINT": "dynamic",
+    # By default, activations that meet 8-bit weights are quantized too.
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+}
+_PRECISIONS = {"bf16": "bf16", "f16": "fp16", "i8": "int8", "u8": "int8"}
+
+
+@cache
+def _core() -> Any:
+    return openvino.Core()
+
+
+def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor]:
+    """`count` predictors that share one compiled model and keep `threads` cores busy between them."""
+    config = {"NUM_STREAMS": count, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    try:
+        model = _core().read_model(graph.path)
+        # A port can carry several tensor names, but these two always hold the graph's own.
+        inputs = [parameter.friendly_name for parameter in model.get_parameters()]
+        outputs = [result.friendly_name.rpartition("/sink_port_")[0] for result in model.get_results()]
+        compiled = _core().compile_model(model, "CPU", _AS_TYPED | config)
+        del model
+        return [_RequestPredictor(compiled, inputs, outputs, shared=count > 1) for _ in range(count)]
+    except Exception as error:
+        raise load_failure(error, graph.plan.engine) from None
+    finally:
+        release_freed_memory()
+
+
+class _RequestPredictor(Predictor):
+    def __init__(self, compiled: Any, inputs: list[str], outputs: list[str], *, shared: bool) -> None:
+        self._compiled = compiled
+        self._request = compiled.create_infer_request()
+        self._shared = shared
+        self._inputs = [(name, port.element_type) for name, port in zip(inputs, compiled.inputs, strict=True)]
+        self._outputs = [
+            # OpenVINO labels bf16 arrays as float16.
+            (name, np.dtype(ml_dtypes.bfloat16 if kind == openvino.Type.bf16 else kind.to_dtype()))
+            for name, kind in zip(outputs, (port.element_type for port in compiled.outputs), strict=True)
+        ]
+
+    def run(self, feeds: Tensors) -> Tensors:
+        request = self._request
+        try:
+            # These point at the feeds' memory, and hold any copy until the run ends.
+            tensors = {
+                index: openvino.Tensor(dense(feeds[name]), feeds[name].shape, kind)
+                for index, (name, kind) in enumerate(self._inputs)
+            }
+            if self._shared:
+                # A direct call would use the stream of the calling thread, which another may be using.
+                _Request.start_async(request, tensors, None)
+                request.wait()
+                results = [tensor.data.copy() for tensor in request.output_tensors]
+            else:
+                results = _Request.infer(request, tensors, False, False).values()
+        except Exception as error:
+            raise run_failure(error, feeds) from None
+        return {name: array.view(dtype) for (name, dtype), array in zip(self._outputs, results, strict=True)}
+
+    def execution(self) -> Execution:
+        return summarize(_layers(self._compiled.get_runtime_model()))
+
+    def close(self) -> None:
+        self._request = self._compiled = None
+        release_freed_memory()
+
+
+# The binding itself. Its Python wrapper inspects and converts every argument, at several times the cost.
+_Request = openvino._pyopenvino.InferRequest
+
+
+def _layers(runtime_model: Any) -> Iterator[Layer]:
+    for operation in runtime_model.get_ordered_ops():
+        facts = operation.get_rt_info()
+        kind = facts["layerType"].astype(str)
+        precision = _PRECISIONS.get(facts["runtimePrecision"].astype(str), "fp32")
+        if precision == "int8" and not is_heavy(kind):
+            continue  # booleans are bytes here too
+        yield Layer(facts["originalLayersNames"].astype(str).split(","), kind, precision)
