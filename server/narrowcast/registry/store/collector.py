@@ -90,7 +90,7 @@ class Collector:
     def _sweep_workspaces(self, dead: ExitStack) -> tuple[set[str], list[str]]:
         """Returns the digests that live workspaces hold, and the keys of dead ones' holds.
 
-        Dead processes' locks go into `dead`, and so stay behind as a sign if this collection is cut short.
+        Dead processes' locks go into `dead`, and so stay behind as a sign if this process is killed too.
         """
         holds = defaultdict(list)
         for entry in self._backend.list("holds"):

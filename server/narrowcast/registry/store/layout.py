@@ -6,7 +6,8 @@
     derived/SOURCE/KEY        a line of bundle digests, then the caller's bytes
     blobs/DIGEST/PATH         the files of a bundle
     holds/WORKSPACE/DIGEST    empty; keeps a bundle for as long as locks/WORKSPACE is held
-    locks/
+    locks/NAME                a locked file, or in a bucket a lease
+    clock                     in a bucket only: written to learn the server's time
 
 A record starts with a line that holds the SHA-256 of the rest.
 """

@@ -15,7 +15,9 @@ from narrowcast.registry.store.backend import Backend, Entry, Value
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WRITE_LOCK = ".write-lock"
 _PENDING = ".pending"
-_UNLISTED = (_WRITE_LOCK, _PENDING, "lost+found")
+# Deleting a model starts with a write, so some room is set aside to be given up on a full disk.
+_RESERVE, _RESERVE_BYTES = ".reserve", 128 << 10
+_UNLISTED = (_WRITE_LOCK, _PENDING, _RESERVE, "lost+found")
 
 
 @contextmanager
@@ -30,6 +32,14 @@ def disk_errors(location: object) -> Iterator[None]:
 
 def stamp(stat: os.stat_result) -> str:
     return f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+
+
+def remove_file(root: Path, key: str) -> None:
+    """Also removes the folders that this leaves empty, but for the topmost."""
+    (root / key).unlink(missing_ok=True)
+    with suppress(OSError):
+        for parent in Path(key).parents[:-2]:
+            (root / parent).rmdir()
 
 
 class FileLock:
@@ -107,20 +117,25 @@ class LocalBackend(Backend):
             current = self.get(key)
             if (current.token if current else None) != token:
                 return False
-            self._write(key, data)
+            try:
+                self._write(key, data)
+            except OSError as error:
+                if current is None or error.errno not in FULL:
+                    raise
+                (self._root / _RESERVE).unlink(missing_ok=True)
+                self._write(key, data)
             return True
 
     def delete(self, key: str) -> None:
         with self._writing():
-            (self._root / key).unlink(missing_ok=True)
-            with suppress(OSError):  # stops at the first folder that is not empty
-                for parent in Path(key).parents[:-2]:
-                    (self._root / parent).rmdir()
+            remove_file(self._root, key)
 
     def put_file(self, key: str, source: Path) -> Path:
         with disk_errors(self.location):
             _sync(source)
         with self._writing():
+            with suppress(OSError), open(self._root / _RESERVE, "ab") as reserve:
+                reserve.write(os.urandom(max(0, _RESERVE_BYTES - reserve.tell())))  # will not compress
             return self._move_in(source, key)
 
     def get_file(self, key: str, *, fresh: bool = False) -> Path:

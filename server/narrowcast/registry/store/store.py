@@ -141,8 +141,10 @@ class Store:
             return Routing() if version is None else _without(routing, version)
 
         with self._working():
-            if self._numbers(name):  # an unknown name leaves no trace
+            if numbers := self._numbers(name):  # an unknown name leaves no trace
                 self._mend_routing(name)
+            for lost in set(self.routing(name).versions) - set(numbers):  # its number must stay taken
+                self._backend.swap(layout.manifest_key(name, lost), b"", None)
             routing = self.update_routing(name, remove)
             with _tidying():
                 self.collect()
@@ -246,6 +248,9 @@ def _require_version(name: str, routing: Routing, version: int | None) -> None:
 
 
 def _without(routing: Routing, version: int) -> Routing:
+    def others(variants: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(variant for variant in variants if not variant.startswith(f"{version}:"))
+
     versions = tuple(other for other in routing.versions if other != version)
     default = routing.default_version
     return routing.model_copy(
@@ -253,7 +258,8 @@ def _without(routing: Routing, version: int) -> Routing:
             "versions": versions,
             "default_version": default if default in versions else max(versions, default=None),
             "default_precisions": {v: p for v, p in routing.default_precisions.items() if v != version},
-            "unloaded": tuple(entry for entry in routing.unloaded if not entry.startswith(f"{version}:")),
-            "demoted": tuple(entry for entry in routing.demoted if not entry.startswith(f"{version}:")),
+            "loaded": others(routing.loaded),
+            "unloaded": others(routing.unloaded),
+            "demoted": others(routing.demoted),
         }
     )
