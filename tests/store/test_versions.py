@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from narrowcast.errors import InvalidInput, NotFound
+from narrowcast.errors import Cancelled, InvalidInput, NotFound
 from narrowcast.registry.records import FileEntry, Routing
 from narrowcast.registry.store import bundle_of, check_name
 from tests.store.contents import keys, model_bytes, put, read, upload
@@ -120,6 +120,14 @@ def test_a_claim_admits_one_at_a_time(store, other):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(convert_once, range(6)))
     assert len(converted) == 1
+
+
+def test_a_waiter_can_give_up(store, other):
+    def give_up():
+        raise Cancelled("gone")
+
+    with store.claim("variant", give_up), pytest.raises(Cancelled), other.claim("variant", give_up):
+        pass
 
 
 @pytest.mark.parametrize("name", ["", "../x", "a/b", ".a", "a:b", "a\n", "é", "a" * 129])

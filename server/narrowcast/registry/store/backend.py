@@ -3,7 +3,7 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -71,10 +71,11 @@ class Backend(ABC):
     def close(self) -> None: ...
 
     @contextmanager
-    def lock(self, key: str) -> Iterator[Lock]:
-        """Waits for the lock. It is not re-entrant."""
+    def lock(self, key: str, waiting: Callable[[], None] = lambda: None) -> Iterator[Lock]:
+        """Waits for the lock, which is not re-entrant. `waiting` is called between tries, and may raise."""
         pause = 0.002
         while (lock := self.try_lock(key)) is None:
+            waiting()
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, 0.2)
         try:

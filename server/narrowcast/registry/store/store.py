@@ -207,9 +207,12 @@ class Store:
         self._backend.delete(layout.derived_key(source, key))
 
     @contextmanager
-    def claim(self, key: str) -> Iterator[None]:
-        """Waits until no thread, process or replica holds this key. A claim dies with its holder."""
-        with self._backend.lock(f"locks/claim-{layout.sha256(key.encode())}"):
+    def claim(self, key: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Waits until no thread, process or replica holds this key. A claim dies with its holder.
+
+        `waiting` is called several times a second until then, and may raise to give up.
+        """
+        with self._backend.lock(f"locks/claim-{layout.sha256(key.encode())}", waiting):
             yield
 
     @contextmanager
