@@ -6,9 +6,9 @@ import zipfile
 from pathlib import Path, PurePosixPath
 
 from narrowcast_client.outline import external_data
+from narrowcast_client.values import StrPath
 
 MODEL_FILE = "model.onnx"
-StrPath = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_LIMIT = 1024

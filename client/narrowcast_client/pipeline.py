@@ -1,0 +1,143 @@
+"""Runs many requests over one stream, with a bounded number in flight, and answers in their order."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping
+from typing import NamedTuple
+
+from narrowcast_client.channels import MAX_MESSAGE_BYTES, Stream
+from narrowcast_client.errors import ClientError, InvalidArgument, Unavailable, stream_error
+from narrowcast_client.inference import Inference
+from narrowcast_client.messages import Call, Inputs, Signature, inputs_of, pack, unpack
+from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
+from narrowcast_client.servers import INFERENCE, deadline_in
+from narrowcast_client.values import Outputs
+
+Requests = Iterable[Inputs] | AsyncIterable[Inputs]
+
+_WINDOW_BYTES = 64 * 2**20
+_GRACE = 1.0  # seconds for the server to report a timeout itself, which keeps the stream alive
+
+
+class _Sent(NamedTuple):
+    id: str
+    request: bytes
+    signature: Signature
+
+
+class Pipeline:
+    """The stream is the fast path only.
+
+    A request that it cannot settle (the signature changed, or the server went away) is run again alone,
+    where those cases are already handled. Inference changes nothing, so that is safe.
+    """
+
+    def __init__(self, inference: Inference, call: Call, timeout: float | None) -> None:
+        self._inference = inference
+        self._timeout = None if deadline_in(timeout) is None else timeout
+        self._call = call._replace(
+            timeout_us=0 if self._timeout is None else max(1, int(self._timeout * 1e6))
+        )
+        self._stream: Stream | None = None
+        self._pending: deque[_Sent] = deque()
+        self._pending_bytes = 0
+        self._count = 0
+
+    async def run(self, requests: Requests, window: int) -> AsyncGenerator[Outputs | ClientError, None]:
+        """Yields the error of a request that fails alone, and raises one that would fail them all."""
+        if isinstance(requests, Mapping):
+            raise InvalidArgument("infer_many takes an iterable of requests, such as a list of dicts")
+        if window < 1:
+            raise InvalidArgument(f"the window must be 1 or more; got {window}")
+        source = aiter(requests) if isinstance(requests, AsyncIterable) else _as_async(requests)
+        try:
+            while True:
+                try:
+                    inputs = await anext(source)
+                except Exception as end:
+                    # Even when the source fails, what it gave before gets its answers.
+                    while self._pending:
+                        yield await self._next()
+                    if isinstance(end, StopAsyncIteration):
+                        return
+                    raise
+                if not await self._send(inputs):
+                    while self._pending:
+                        yield await self._next()
+                    yield await self._alone(inputs)
+                while self._pending and (
+                    len(self._pending) >= window or self._pending_bytes >= _WINDOW_BYTES or not self._stream
+                ):
+                    yield await self._next()
+        finally:
+            self._drop_stream()
+
+    async def _send(self, inputs: Inputs) -> bool:
+        call = self._call
+        signature = await self._inference.signature(call.model, call.version, deadline_in(self._timeout))
+        self._count += 1
+        request_id = str(self._count)
+        try:
+            request = pack(call, signature, inputs, request_id)
+        except InvalidArgument:
+            return False
+        if len(request) > MAX_MESSAGE_BYTES:  # it would end the stream
+            return False
+        if self._stream is None:
+            patience = None if self._timeout is None else self._timeout + _GRACE
+            self._stream = await self._inference.servers.open(
+                INFERENCE + "ModelStreamInfer", patience=patience
+            )
+        self._stream.send(request)
+        self._pending.append(_Sent(request_id, request, signature))
+        self._pending_bytes += len(request)
+        return True
+
+    async def _next(self) -> Outputs | ClientError:
+        sent = self._pending.popleft()
+        self._pending_bytes -= len(sent.request)
+        result = await self._from_stream(sent)
+        if result is None:
+            return await self._alone(inputs_of(sent.request))
+        return result
+
+    async def _from_stream(self, sent: _Sent) -> Outputs | ClientError | None:
+        try:
+            message = await self._stream.receive() if self._stream else None
+        except Unavailable:
+            message = None
+        if message is None:
+            self._drop_stream()
+            return None
+        reply = ModelStreamInferResponse.FromString(message)
+        response = reply.infer_response
+        if response.id != sent.id:
+            raise ClientError(f"the server answered request {response.id!r} where {sent.id!r} was due")
+        if reply.error_message:
+            error = stream_error(reply.error_message)
+            if isinstance(error, Unavailable):
+                self._drop_stream()
+                return None
+            if isinstance(error, InvalidArgument):
+                call, deadline = self._call, deadline_in(self._timeout)
+                current = await self._inference.read_signature(call.model, call.version, deadline)
+                return error if current == sent.signature else None
+            return error
+        return unpack(response)
+
+    async def _alone(self, inputs: Inputs) -> Outputs | ClientError:
+        try:
+            return await self._inference.run(self._call, inputs, self._timeout)
+        except Unavailable:
+            raise
+        except ClientError as error:
+            return error
+
+    def _drop_stream(self) -> None:
+        if self._stream is not None:
+            self._stream.cancel()
+            self._stream = None
+
+
+async def _as_async(requests: Iterable[Inputs]) -> AsyncIterator[Inputs]:
+    for inputs in requests:
+        yield inputs
