@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.walk import op_name
 from narrowcast.tensors import Array
 
 # Set in a node's metadata_props by a quantizer: a later 16-bit pass must leave the node alone.
@@ -12,10 +13,8 @@ PINNED = "narrowcast.pinned"
 
 
 def op_of(node: ir.Node | None) -> str:
-    """The op type, with its domain in front unless it is a standard op, so that no list matches it."""
-    if node is None:
-        return ""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    """Takes what `Value.producer()` gives. An op of another domain matches no standard name."""
+    return "" if node is None else op_name(node)
 
 
 def is_constant(value: ir.Value | None) -> bool:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from narrowcast.errors import Refused
+from narrowcast.graph.walk import reference_to
 from narrowcast.precision.edits import make_names_unique, op_of, values_of
 
 # Shapes, axes and scales, which inference reads, are far smaller.
@@ -85,9 +86,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     for value in values_of(copy.graph):
         tensor = value.const_value
         if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes > _WEIGHT_BYTES:
-            value.const_value = ir.ExternalTensor(
-                "absent", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.dims), name=""
-            )
+            value.const_value = reference_to(tensor, "absent", 0)
         elif isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.tensor(tensor.numpy().copy())
     return ir.serde.serialize_model(copy)

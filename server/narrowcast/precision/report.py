@@ -26,12 +26,12 @@ class KeptNode(Record):
 class Report(Record):
     precision: str  # as asked for
     chosen: str  # what `auto` picked; otherwise the same
-    executed: str  # what the hardware computes in: "fp32" where it widens the graph again
+    executed: str  # what the hardware computes in, such as "int8+bf16"; "fp32" where it widens the graph
     engine: str
     device: str
     tolerance: float
     samples: str  # their origin, in words
-    sample_rows: int = 0  # rows behind `outputs`; none of them steered the search
+    sample_rows: int = 0  # requests behind `outputs`; kept out of the search unless a note says otherwise
     outputs: tuple[OutputError, ...] = ()
     speedup: float | None = None  # over fp32, timed in turns
     weight_bytes: int = 0

@@ -1,0 +1,131 @@
+"""One way to make a variant: a precision and an engine, with any subset of its nodes lowered."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from narrowcast.precision.cost import node_costs
+from narrowcast.precision.lab import Draft
+from narrowcast.precision.lowering import emulate, lower
+from narrowcast.precision.op_lists import MOVES
+from narrowcast.precision.placement import FOLLOWS, Placement
+from narrowcast.precision.report import KeptNode
+from narrowcast.precision.slots import Half
+from narrowcast.precision.workshop import Workshop, plan_for
+
+Units = frozenset[str]
+REPAIRED = "it was among the most harmful nodes"
+
+
+class Candidate:
+    """The prepared model as it is: fp32 on some engine, or tf32. Subclasses lower nodes."""
+
+    units: Sequence[str] = ()  # the nodes that repair chooses among, in graph order
+    core: Units = frozenset()  # with none of these lowered, the variant is not worth its name
+    prior: Mapping[str, float] = {}  # each unit's own error, where that is known without a trial
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:
+        self.shop, self.model = shop, model or shop.model
+        self.plan = plan_for(engine, precision, shop.recipe)
+        self.precision = self.mixture = precision
+        self.costs = node_costs(self.model, shop.shapes)
+        self.lifted: Units = frozenset()  # by its last repair
+        self._drafts: dict[tuple[Units, bool], Draft] = {}
+
+    def __str__(self) -> str:
+        return f"{self.mixture} on {self.plan.engine}"
+
+    def draft(self, units: Units, *, emulated: bool = False) -> Draft:
+        """The same object as last time, if it is recent, so that the lab need not load it again."""
+        key = units, emulated
+        draft = self._drafts.pop(key, None)
+        self._drafts = dict(list(self._drafts.items())[-3:])
+        self._drafts[key] = draft or Draft(self.build(units, emulated), None if emulated else self.plan)
+        return self._drafts[key]
+
+    def build(self, units: Units, emulated: bool) -> ir.Model:
+        return self.model
+
+    def alone(self, units: Collection[str], emulated: bool) -> Draft:
+        """Just those nodes lowered, and none that follow them: a trial of their harm."""
+        return Draft(self.build(frozenset(units), emulated), None if emulated else self.plan)
+
+    def needs_emulation(self) -> bool:
+        """Whether the engine's answers alone would hide the rounding that the graph asks for."""
+        return not self.shop.device.present
+
+    def account(self, units: Units) -> tuple[dict[str, str], list[KeptNode]]:
+        """The precision of each lowered node, and the nodes that stayed above the variant's."""
+        products = [node for node in self.model.graph.all_nodes() if node.op_type in _TF32_OPS]
+        return {str(node.name): "tf32" for node in products if self.precision == "tf32"}, []
+
+    def share(self, nodes: Collection[str]) -> float:
+        return sum(self.costs.get(name, 0) for name in nodes) / max(sum(self.costs.values()), 1)
+
+
+_TF32_OPS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+
+
+class HalfCandidate(Candidate):
+    def __init__(
+        self,
+        shop: Workshop,
+        half: Half,
+        engine: str,
+        model: ir.Model,
+        peaks: dict[str, tuple[float, float]],
+        *,
+        fused: bool = False,
+    ) -> None:
+        super().__init__(shop, half.precision, engine, model)
+        self.half, self.peaks, self.fused = half, peaks, fused
+        self.placement = Placement(model, half, shop.recipe, shop.device, peaks, fused=fused)
+        self.units, self.core = self.placement.units, self.placement.core
+        self._hidden: bool | None = None
+        # What the upload already computes in this precision.
+        self.given = {
+            str(node.name)
+            for node in model.graph.all_nodes()
+            if node.op_type != "Cast"
+            and any(value is not None and value.dtype == half.dtype for value in node.inputs)
+        }
+        if fused:
+            self.notes = (
+                f"norms and attention are typed {half.precision}, since that was faster: "
+                "the engine runs each as one kernel, which sums in fp32",
+            )
+
+    def __str__(self) -> str:
+        return super().__str__() + (", with fused norms" if self.fused else "")
+
+    def build(self, units: Units, emulated: bool) -> ir.Model:
+        return self._convert(self.placement.keeping(units), emulated)
+
+    def alone(self, units: Collection[str], emulated: bool) -> Draft:
+        return Draft(self._convert(frozenset(units), emulated), None if emulated else self.plan)
+
+    def needs_emulation(self) -> bool:
+        if self._hidden is None:
+            device, full = self.shop.device, frozenset(self.units)
+            self._hidden = not (
+                device.present
+                and device.native(self.precision)
+                and self.precision in self.shop.lab.execution(self.draft(full)).precisions.values()
+            )
+        return self._hidden
+
+    def account(self, units: Units) -> tuple[dict[str, str], list[KeptNode]]:
+        lowered = self.placement.keeping(units)
+        reasons = self.placement.kept | dict.fromkeys(self.placement.nodes - lowered, FOLLOWS)
+        reasons |= dict.fromkeys(set(self.units) - units, REPAIRED)
+        kept = [
+            KeptNode(name=str(node.name), op=node.op_type, precision="fp32", reason=reasons[node.name])
+            for node in self.model.graph.all_nodes()
+            if node.name in reasons and not (node.op_type in MOVES and reasons[node.name] == FOLLOWS)
+        ]
+        return dict.fromkeys(lowered | self.given, self.precision), kept
+
+    def _convert(self, nodes: Units, emulated: bool) -> ir.Model:
+        convert = emulate if emulated else lower
+        return convert(self.model, nodes, self.half, keep_io_types=self.shop.recipe.keep_io_types)

@@ -1,0 +1,128 @@
+"""Loads drafts of a variant, on the device or in emulation, and measures them."""
+
+import functools
+import itertools
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
+
+import onnx_ir as ir
+
+from narrowcast.engines.base import Device, Execution, Graph, Predictor, RunPlan
+from narrowcast.engines.ort import reference
+from narrowcast.engines.staging import stage
+from narrowcast.errors import InvalidInput, Refused
+from narrowcast.graph.files import save_model
+from narrowcast.precision.evidence import Row
+from narrowcast.precision.verdict import Tally, Verdict
+from narrowcast.tensors import Tensors
+
+_TIMED_SECONDS = 0.3
+_TURNS = (3, 100)  # at least, at most
+_RUNS_A_TURN = 3  # the first pays for the other predictor's use of the caches
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    model: ir.Model
+    plan: RunPlan | None  # None: an fp32 emulation, for onnxruntime on this machine's CPU
+
+
+def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
+    tally = Tally()
+    for row in rows:
+        tally.add(row.expected, run(row.feeds))
+    return tally.verdict()
+
+
+class Lab:
+    """Keeps the last `capacity` drafts loaded, in folders under `scratch`."""
+
+    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Graph], capacity: int) -> None:
+        self._device, self._scratch, self._capacity = device, scratch, capacity
+        self._fp32 = functools.cache(fp32)
+        self._loaded: dict[Draft, tuple[Graph, Predictor]] = {}
+
+    def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
+        """A draft that does not load or run gets a verdict too, since one node may be the cause."""
+        try:
+            predictor = self.load(draft)
+            verdict = judge(lambda feeds: predictor.run(_typed(feeds, draft)), rows)
+        except (Refused, InvalidInput) as error:
+            verdict = Verdict(failure=str(error))
+        return replace(verdict, emulated=draft.plan is None)
+
+    def speedup(self, draft: Draft, rows: Sequence[Row]) -> float:
+        """Over the upload on the device's fp32 engine. Timed in turns, so that other load slows both."""
+        predictor = self.load(draft)
+        ratios: list[float] = []
+        with closing(self._device.load(self._fp32())) as fp32:
+            fp32.run(rows[0].feeds)
+            predictor.run(_typed(rows[0].feeds, draft))
+            end = time.perf_counter() + _TIMED_SECONDS
+            for row in itertools.islice(itertools.cycle(rows), _TURNS[1]):
+                ratios.append(_seconds(fp32, row.feeds) / _seconds(predictor, _typed(row.feeds, draft)))
+                if len(ratios) >= _TURNS[0] and time.perf_counter() > end:
+                    break
+        return statistics.median(ratios)
+
+    def execution(self, draft: Draft) -> Execution:
+        return self.load(draft).execution()
+
+    def load(self, draft: Draft) -> Predictor:
+        if draft in self._loaded:
+            self._loaded[draft] = self._loaded.pop(draft)
+            return self._loaded[draft][1]
+        self.unload(keep=self._capacity - 1)
+        folder = Path(mkdtemp(dir=self._scratch))
+        try:
+            if draft.plan is None:
+                graph = Graph(folder / "model.onnx", RunPlan(engine=""))
+                save_model(draft.model, graph.path)
+                predictor = reference(graph.path)
+            else:
+                graph = stage(draft.model, self._device, draft.plan, folder)
+                predictor = self._device.load(graph)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        self._loaded[draft] = graph, predictor
+        return predictor
+
+    def publish(self, draft: Draft, folder: Path) -> Graph:
+        """Moves the draft's files, and whatever the engine compiled from them, into `folder`."""
+        self.load(draft)
+        graph, predictor = self._loaded.pop(draft)
+        predictor.close()
+        for file in graph.path.parent.iterdir():
+            file.replace(folder / file.name)
+        return Graph(folder / graph.path.name, graph.plan, graph.cache and folder / graph.cache.name)
+
+    def unload(self, keep: int = 0) -> None:
+        while len(self._loaded) > keep:
+            graph, predictor = self._loaded.pop(next(iter(self._loaded)))
+            predictor.close()
+            shutil.rmtree(graph.path.parent)
+
+
+def _typed(feeds: Tensors, draft: Draft) -> Tensors:
+    """Samples come in the upload's types, and a draft may take 16-bit inputs instead."""
+    typed = dict(feeds)
+    for value in draft.model.graph.inputs:
+        if value.name in feeds and value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            typed[value.name] = feeds[value.name].astype(value.dtype.numpy(), copy=False)
+    return typed
+
+
+def _seconds(predictor: Predictor, feeds: Tensors) -> float:
+    times = []
+    for _ in range(_RUNS_A_TURN):
+        start = time.perf_counter()
+        predictor.run(feeds)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,65 @@
+"""Runs the fp32 model with taps on its tensors, to learn their shapes and magnitudes.
+
+Tensors inside subgraphs cannot be tapped. There the constants and the final measurement have to tell.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.engines.ort import reference
+from narrowcast.errors import InvalidInput, Refused
+from narrowcast.graph.files import save_model
+from narrowcast.precision.edits import Names, is_fp32
+from narrowcast.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Observed:
+    """By value name. Empty where the tapped model does not run."""
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for the first feed
+    # The least and the greatest, over the feeds, of the tensor's largest magnitude, where that is not zero.
+    peaks: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+def observe(model: ir.Model, feeds: Sequence[Tensors], scratch: Path, *, peaks: bool = False) -> Observed:
+    model = model.clone()
+    graph, names = model.graph, Names(model)
+    values = [value for node in graph for value in node.outputs if value.name and is_fp32(value)]
+    values += filter(is_fp32, graph.inputs)
+
+    def add(op: str, value: ir.Value, **attributes: int) -> ir.Value:
+        node = ir.node(op, [value], attributes, outputs=[ir.Value(name=names.fresh("tap"))])
+        graph.append(node)
+        return node.outputs[0]
+
+    shape_taps = {str(value.name): add("Shape", value) for value in values}
+    peak_taps = {str(v.name): add("ReduceMax", add("Abs", v), keepdims=0) for v in values if peaks}
+    graph.outputs.extend([*shape_taps.values(), *peak_taps.values()])
+    found = Observed()
+    with TemporaryDirectory(dir=scratch) as folder:
+        save_model(model, Path(folder, "tapped.onnx"))
+        try:
+            with closing(reference(Path(folder, "tapped.onnx"))) as predictor:
+                for feed in feeds if peaks else feeds[:1]:
+                    _note(found, predictor.run(feed), shape_taps, peak_taps)
+        except (Refused, InvalidInput):
+            return Observed()
+    return found
+
+
+def _note(found: Observed, taps: Tensors, shapes: dict[str, ir.Value], peaks: dict[str, ir.Value]) -> None:
+    if not found.shapes:
+        found.shapes.update({name: tuple(taps[str(tap.name)].tolist()) for name, tap in shapes.items()})
+    for name, tap in peaks.items():
+        peak = float(taps[str(tap.name)].max(initial=0))
+        if peak:
+            peak = np.inf if np.isnan(peak) else peak
+            low, high = found.peaks.get(name, (peak, peak))
+            found.peaks[name] = min(low, peak), max(high, peak)

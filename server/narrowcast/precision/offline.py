@@ -1,0 +1,70 @@
+"""`narrowcast.convert`: one model to one file, with the server's own checks and no server."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from narrowcast.engines.devices import open_device, place
+from narrowcast.errors import InvalidInput
+from narrowcast.graph.files import load_model, save_model
+from narrowcast.graph.signature import read_signature
+from narrowcast.precision.generate import generate_samples
+from narrowcast.precision.recipe import Recipe
+from narrowcast.precision.report import Report
+from narrowcast.precision.samples import load_samples
+from narrowcast.precision.search import Order, search
+
+
+def convert(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    precision: str = "fp16",
+    device: str = "cpu",
+    samples: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], None] | None = None,
+    **recipe_options: object,
+) -> Report:
+    """Writes `output` whole or not at all. The report's `engine` is the one that the file was made for.
+
+    The options are a recipe's: tolerance, black_list, white_list, keep_fp32, keep_io_types, optimize and
+    shapes. `device` need not be present. Raises InvalidInput, which is a ValueError, for a wrong model,
+    sample or option, and Refused with the measured error if the precision does not hold.
+    """
+    start = time.perf_counter()
+    recipe = Recipe.parse(precision=precision, **recipe_options)
+    if len(recipe.precision) > 1:
+        raise InvalidInput(f"one file has one precision; got {', '.join(recipe.precision)}")
+    source, target = Path(model), Path(output)
+    _check_target(source, target)
+    loaded = load_model(source)
+    signature = read_signature(loaded)
+    if samples is None:
+        feeds = generate_samples(loaded, signature, recipe.shapes)
+    else:
+        feeds = load_samples(Path(samples), signature, recipe.shapes)
+    chosen, moved = place(loaded, open_device(device, offline=True))
+    order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, progress or (lambda _: None))
+    with TemporaryDirectory(dir=target.parent, prefix=".narrowcast-") as folder:
+        with search(order, Path(folder)) as found:
+            report = found.report
+        order.progress(f"writing {target}")
+        save_model(found.model, target)
+    notes = (moved, *report.notes) if moved else report.notes
+    return report.model_copy(update={"notes": notes, "seconds": time.perf_counter() - start})
+
+
+def _check_target(source: Path, target: Path) -> None:
+    if target.is_dir():
+        raise InvalidInput(
+            f"the output {str(target)!r} is a folder; name a file, such as {target / 'model.onnx'}"
+        )
+    if target.exists() and source.exists() and target.samefile(source):
+        raise InvalidInput("the output is the model itself, whose fp32 weights would be lost")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryDirectory(dir=target.parent).cleanup()
+    except OSError as error:
+        raise InvalidInput(f"cannot write in {str(target.parent)!r}: {error.strerror}") from None

@@ -1,0 +1,76 @@
+"""Groups of nodes that matter for more than their op types."""
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.precision.edits import constant, is_fp32, op_of
+from narrowcast.precision.op_lists import MOVES, NORMS, WHITE
+
+_NEEDS_ALL_DIGITS = frozenset({"Ceil", "Cos", "Floor", "GridSample", "Mod", "Round", "Sin", "Tan"})
+
+
+def position_arithmetic(model: ir.Model) -> set[ir.Node]:
+    """Nodes that turn integers and constants into angles, coordinates or other integers.
+
+    Such values stay finite in 16 bits, but lose their low digits past 256 or 2048, which short samples
+    would never show.
+    """
+    nodes = list(model.graph.all_nodes())
+    counted: set[ir.Node | None] = set()
+    for node in nodes:
+        if all(
+            value.const_value is not None
+            or (value.producer() in counted and op_of(value.producer()) not in WHITE)
+            for value in node.inputs
+            if value is not None and is_fp32(value)
+        ):
+            counted.add(node)
+    found: set[ir.Node] = set()
+    for node in reversed(nodes):
+        to_integer = op_of(node) == "Cast" and not is_fp32(node.outputs[0])
+        if to_integer or op_of(node) in _NEEDS_ALL_DIGITS or node in found:
+            producers = (value.producer() for value in node.inputs if value is not None and is_fp32(value))
+            found.update(producer for producer in producers if producer is not None and producer in counted)
+    return found
+
+
+def fusable(model: ir.Model) -> set[ir.Node]:
+    """The black-listed parts of norms, attention and GELU.
+
+    Engines run each of these as one kernel, which sums in fp32 whatever its type, but only if no Cast
+    stands in the middle.
+    """
+    found: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        op = op_of(node)
+        if op in NORMS or (op == "Softmax" and _feeds_product(node)) or (op == "Pow" and _power(node) == 3):
+            found.add(node)
+        elif op == "Sqrt":
+            found.update(_spelled_out_norm(node))
+    return found
+
+
+def _feeds_product(node: ir.Node) -> bool:
+    users = list(node.successors())
+    users += [later for user in users if op_of(user) in MOVES for later in user.successors()]
+    return any(op_of(user) in ("MatMul", "Einsum") for user in users)
+
+
+def _power(node: ir.Node) -> float | None:
+    exponent = constant(node.inputs[1])
+    return float(np.ravel(exponent)[0]) if exponent is not None and exponent.size == 1 else None
+
+
+def _spelled_out_norm(root: ir.Node) -> list[ir.Node]:
+    """Sqrt(ReduceMean(Pow(x, 2)) + epsilon), where x may be y - ReduceMean(y)."""
+    mean = _source(_source(root, "Add"), "ReduceMean")
+    square = _source(mean, "Pow") or _source(mean, "Mul")
+    if square is None:
+        return []
+    centre = _source(_source(square, "Sub"), "ReduceMean")
+    inverse = [user for user in root.successors() if op_of(user) == "Reciprocal"]
+    return [node for node in (root, mean, square, centre, *inverse) if node is not None]
+
+
+def _source(node: ir.Node | None, op: str) -> ir.Node | None:
+    return None if node is None else next((one for one in node.predecessors() if op_of(one) == op), None)

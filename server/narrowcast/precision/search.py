@@ -1,0 +1,147 @@
+"""Finds the variant of a model for one precision: lowered, measured against the upload, and repaired."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+
+from narrowcast.engines.base import Device, Graph
+from narrowcast.errors import Refused
+from narrowcast.graph.files import load_model, weight_bytes
+from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
+from narrowcast.precision.contest import Contest
+from narrowcast.precision.cost import node_costs
+from narrowcast.precision.evidence import gather, shuffled
+from narrowcast.precision.lab import Lab
+from narrowcast.precision.observe import observe
+from narrowcast.precision.prepare import prepare
+from narrowcast.precision.recipe import Recipe
+from narrowcast.precision.report import Report
+from narrowcast.precision.samples import Samples
+from narrowcast.precision.slots import HALVES
+from narrowcast.precision.summary import summarize
+from narrowcast.precision.version import CONVERTER_VERSION
+from narrowcast.precision.workshop import Workshop
+
+__all__ = ["CONVERTER_VERSION", "Order", "find_variant", "search"]
+
+# As many samples are used as fit in this many multiply-adds, within the bounds on their number.
+_WORK, _ROWS = 2.5e11, (64, 512)
+_CALIBRATED_WORK, _CALIBRATED_ROWS = 1.1e12, (96, 768)
+_LARGE_BYTES = 128 << 20  # only one draft of a model this heavy is loaded at a time
+
+
+@dataclass(frozen=True)
+class Order:
+    path: Path
+    model: ir.Model  # loaded from `path`
+    samples: Samples
+    precision: str
+    recipe: Recipe
+    device: Device
+    progress: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Found:
+    model: ir.Model  # the typed graph, before an engine's guards and adaptations
+    report: Report
+    publish: Callable[[], Graph]  # puts the staged files in the folder; only while the search is open
+
+
+def find_variant(
+    path: Path,
+    samples: Samples,
+    precision: str,
+    recipe: Recipe,
+    device: Device,
+    folder: Path,
+    progress: Callable[[str], None],
+) -> tuple[Graph, Report]:
+    """The graph is `path` itself where the upload runs as it is, and otherwise lies in `folder`.
+
+    Raises Refused, with the measured error, if a named precision cannot hold the tolerance.
+    """
+    start = time.perf_counter()
+    order = Order(path, load_model(path), samples, precision, recipe, device, progress)
+    folder.mkdir(parents=True, exist_ok=True)
+    if precision == "fp32":
+        graph, report = as_uploaded(path, order.model, samples, recipe, device, folder)
+    else:
+        with search(order, folder) as found:
+            graph, report = found.publish(), found.report
+    return graph, report.model_copy(update={"seconds": time.perf_counter() - start})
+
+
+@contextmanager
+def search(order: Order, folder: Path) -> Iterator[Found]:
+    """`auto` and fp32 fall back on the upload as it is; other precisions raise Refused."""
+    notes = []
+    if order.precision != "auto":
+        order.device.engines(order.precision)  # refuses before any work is done
+    if not order.recipe.keep_io_types and order.precision not in HALVES:
+        notes.append("inputs and outputs keep their types: only fp16 and bf16 change them")
+    with TemporaryDirectory(dir=folder, prefix=".trials-") as scratch:
+        try:
+            shop = _set_up(order, Path(scratch))
+        except Refused as refusal:
+            if order.precision not in ("auto", "fp32"):
+                raise
+            notes.append(f"nothing else could be checked: {refusal}")
+        else:
+            try:
+                contest = Contest(shop)
+                contest.run(order.precision)
+                if order.precision == "auto" or len(contest.results) > 1:
+                    notes += [f"tried {result}" for result in contest.results]
+                if (best := contest.best) is not None:
+                    report = summarize(best, order.precision, order.samples.origin, contest.speedup)
+                    report = report.model_copy(update={"notes": (*report.notes, *notes)})
+                    yield Found(best.draft.model, report, lambda: shop.lab.publish(best.draft, folder))
+                    return
+                if order.precision not in ("auto", "fp32"):
+                    raise Refused(". ".join(dict.fromkeys(map(str, contest.refusals))))
+            finally:
+                shop.lab.unload()
+    graph, report = as_uploaded(order.path, order.model, order.samples, order.recipe, order.device, folder)
+    tolerance = order.recipe.tolerance_for(order.precision)
+    update = {"precision": order.precision, "tolerance": tolerance, "notes": (*report.notes, *notes)}
+    yield Found(order.model, report.model_copy(update=update), lambda: graph)
+
+
+def _set_up(order: Order, scratch: Path) -> Workshop:
+    recipe, samples = order.recipe, order.samples
+    if order.precision not in HALVES:  # the signature must not depend on what a search picks
+        recipe = recipe.model_copy(update={"keep_io_types": True})
+    order.progress("preparing the graph")
+    model = prepare(order.model, optimize=recipe.optimize)
+    shapes = observe(model, shuffled(samples), scratch).shapes
+    arithmetic = max(sum(node_costs(model, shapes).values()), 1)
+    calibrate = order.precision in ("int8", "auto")
+    work, (least, most) = (_CALIBRATED_WORK, _CALIBRATED_ROWS) if calibrate else (_WORK, _ROWS)
+    order.progress("running the samples in fp32")
+    evidence = gather(order.path, samples, min(max(int(work / arithmetic), least), most), calibrate=calibrate)
+
+    def fp32() -> Graph:
+        graph, predictor = load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")
+        predictor.close()
+        return graph
+
+    lab = Lab(order.device, scratch, fp32, capacity=1 if weight_bytes(model) > _LARGE_BYTES else 2)
+    return Workshop(
+        model=model,
+        shapes=shapes,
+        arithmetic=arithmetic,
+        evidence=evidence,
+        generated=samples.generated,
+        recipe=recipe,
+        tolerance=recipe.tolerance_for(order.precision),
+        device=order.device,
+        lab=lab,
+        scratch=scratch,
+        progress=order.progress,
+    )

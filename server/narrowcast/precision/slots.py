@@ -1,0 +1,69 @@
+"""Which inputs and outputs of a node change type when it is lowered, by its op's schema."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.graph.walk import subgraphs
+from narrowcast.precision.edits import is_fp32
+from narrowcast.precision.inference import formal_types, schema_of
+
+
+class Half(NamedTuple):
+    """A 16-bit float type, under each of its names."""
+
+    precision: str
+    name: str  # as schemas and devices spell it
+    dtype: ir.DataType
+    numpy: np.dtype[np.generic]
+
+
+HALVES = {
+    "fp16": Half("fp16", "float16", ir.DataType.FLOAT16, np.dtype(np.float16)),
+    "bf16": Half("bf16", "bfloat16", ir.DataType.BFLOAT16, np.dtype(ml_dtypes.bfloat16)),
+}
+
+# Their schemas allow a mix of float types, but their kernels want one.
+_ONE_TYPE = ("BatchNormalization", "Pow", "RMSNormalization", "Attention")
+# They name a type in an attribute, or take it from an input, so retyping an operand would change more.
+_SETS_TYPE = ("BitCast", "Cast", "CastLike", "DynamicQuantizeLinear", "QuantizeLinear", "Range")
+
+
+class Slots(NamedTuple):
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def slots_of(node: ir.Node, opset: int, half: Half) -> Slots | None:
+    """None if the node cannot take `half` at that opset.
+
+    The slots are those that share the type of the first float operand: a Resize's scales stay fp32.
+    """
+    schema = None if node.domain else schema_of(node.op_type, opset)
+    if schema is None or node.op_type in _SETS_TYPE or subgraphs(node):
+        return None
+    inputs, outputs = formal_types(node, schema)
+    floats = [formal for formal, value in zip(inputs, node.inputs, strict=True) if is_fp32(value)]
+    lowered = set(floats if node.op_type in _ONE_TYPE else floats[:1])
+    if not lowered or not all(takes(node.op_type, formal, opset, half) for formal in lowered):
+        return None
+    results = []
+    for index, (formal, value) in enumerate(zip(outputs, node.outputs, strict=True)):
+        if formal in lowered and value.name:
+            results.append(index)
+        elif value.name and value.dtype in (None, ir.DataType.FLOAT) and node.op_type != "LayerNormalization":
+            return None  # its type follows the operand's in some way that the schema does not state
+    operands = [index for index, formal in enumerate(inputs) if formal in lowered and node.inputs[index]]
+    values = [*(node.inputs[index] for index in operands), *(node.outputs[index] for index in results)]
+    return Slots(tuple(operands), tuple(results)) if all(map(is_fp32, values)) else None
+
+
+def takes(op: str, formal: str, opset: int, half: Half) -> bool:
+    """Whether the type parameter `formal` of `op` may be `half`."""
+    schema = schema_of(op, opset)
+    return schema is not None and any(
+        constraint.type_param_str == formal and f"tensor({half.name})" in constraint.allowed_type_strs
+        for constraint in schema.type_constraints
+    )
