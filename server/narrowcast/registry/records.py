@@ -39,7 +39,9 @@ class Routing(Record):
     versions: tuple[int, ...] = ()
     default_version: int | None = None
     default_precisions: dict[int, str] = {}  # noqa: RUF012 (by version, where `promote` chose one)
-    # The next two hold "VERSION:PRECISION".
+    # The next three hold "VERSION:PRECISION"; "VERSION:*" unloads a whole version.
+    loaded: tuple[str, ...] = ()  # by `load`, beyond the default version's recipe
     unloaded: tuple[str, ...] = ()
     demoted: tuple[str, ...] = ()
+    served_version: int | None = None  # the one that `serve MODEL` last named
     revision: int = 0  # rises with each change, so that a late reader cannot undo a newer state

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint install constraints
+demo: $(INSTALLED)
+	$(BIN)/narrowcast demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Pins the newest releases that pyproject.toml allows.
+constraints:
+	$(PYTHON) -m venv --clear .cache/pin-venv
+	.cache/pin-venv/bin/pip install --quiet --editable ".[dev]"
+	.cache/pin-venv/bin/pip freeze --exclude-editable > constraints.txt
+
+# Real models and inputs for the benchmarks: `make models`, or `make models MODELS=minilm`.
+.PHONY: models
+models: .cache/export-venv/installed
+	.cache/export-venv/bin/python -m benchmarks.models $(MODELS)
+
+.cache/export-venv/installed: benchmarks/requirements-models.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+# Outside programs that the store and deployment tests run. Needs micromamba and a Debian-like system, not root.
+# conda-forge's Prometheus has no promtool, so both are unpacked from the distribution's package.
+.PHONY: programs
+programs: .cache/programs/installed
+
+.cache/programs/installed: APT = apt-get -qq -o Dir::State::Lists=$(abspath $(@D))/apt -o Dir::Cache=$(abspath $(@D))/apt
+.cache/programs/installed:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		docker-compose kubernetes-helm minio-server nginx
+	mkdir -p $(@D)/apt/partial
+	cd $(@D)/apt && $(APT) update && $(APT) download prometheus && dpkg-deb --extract prometheus_*.deb .
+	mv $(@D)/apt/usr/bin/* $(@D)/bin/
+	rm -rf $(@D)/apt
+	touch $@

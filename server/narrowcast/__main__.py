@@ -1,0 +1,3 @@
+from narrowcast.cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""The protocol's descriptions of the server and its models, for every transport."""
+
+from narrowcast import __version__
+from narrowcast.registry.views import Description
+from narrowcast.serving.binding import wire_shape
+from narrowcast_client.protos.inference_pb2 import ModelMetadataResponse, ServerMetadataResponse
+from narrowcast_client.protos.model_config_pb2 import ModelConfig
+
+_PLATFORM = "onnxruntime_onnx"  # what Triton's clients know an ONNX model as
+
+
+def server_metadata() -> ServerMetadataResponse:
+    return ServerMetadataResponse(name="narrowcast", version=__version__, extensions=["model_configuration"])
+
+
+def model_metadata(model: Description) -> ModelMetadataResponse:
+    reply = ModelMetadataResponse(name=model.name, versions=map(str, model.versions), platform=_PLATFORM)
+    for tensors, specs in ((reply.inputs, model.signature.inputs), (reply.outputs, model.signature.outputs)):
+        for spec in specs:
+            tensors.add(name=spec.name, datatype=spec.datatype, shape=wire_shape(spec))
+    return reply
+
+
+def model_config(model: Description) -> ModelConfig:
+    """A model that is batched has a max_batch_size, and then its dims leave out the batch axis."""
+    rows = model.options.max_batch_size
+    if rows is None:
+        rows = model.batch_limit if model.batch_limit > 1 else 0
+    config = ModelConfig(name=model.name, platform=_PLATFORM, backend="narrowcast", max_batch_size=rows)
+    config.parameters["precision"].string_value = model.precision
+    if model.batch_limit > 1:
+        config.dynamic_batching.SetInParent()
+    for tensors, specs in ((config.input, model.signature.inputs), (config.output, model.signature.outputs)):
+        for spec in specs:
+            data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
+            tensors.add(name=spec.name, data_type=data_type, dims=wire_shape(spec)[bool(rows) :])
+    for tensor, spec in zip(config.input, model.signature.inputs, strict=True):
+        tensor.optional = spec.optional
+    return config

@@ -1,0 +1,117 @@
+"""Routes each gRPC call: admission and auth before its message is read, then errors to status codes."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from narrowcast.api.access import Access, Right
+from narrowcast.api.rpc.lanes import Lane
+from narrowcast.errors import Cancelled, Exhausted, InvalidInput, NarrowcastError, Unsupported
+from narrowcast.metrics import UNROUTED
+
+_log = logging.getLogger(__name__)
+
+# Clients drop a status that overflows their metadata limit, and a byte may take three there.
+_DETAIL_BYTES = 2400
+
+
+@dataclass(frozen=True)
+class Policy:
+    right: Right
+    lane: Lane
+
+
+class Dispatcher(grpc.GenericRpcHandler):
+    """A service is an object with a method for each call. A reply is a message, or its bytes."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._routes: dict[str, tuple[grpc.RpcMethodHandler[Any, Any], Lane, Right | None]] = {}
+
+    def mount(
+        self, descriptor: ServiceDescriptor, service: object, policy: Callable[[str], Policy], name: str = ""
+    ) -> None:
+        for method in descriptor.methods:
+            rule = policy(method.name)
+            behaviour = getattr(service, method.name, None)
+            handler = (
+                _handler(method, behaviour, rule.lane)
+                if behaviour
+                else _refusal(Unsupported(f"narrowcast does not support {method.name}"))
+            )
+            guarded = None if self._access.is_open(rule.right) else rule.right
+            self._routes[f"/{name or descriptor.full_name}/{method.name}"] = handler, rule.lane, guarded
+
+    def service(self, call: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
+        """Runs on grpcio's polling thread, so it must be quick."""
+        try:
+            if call.method not in self._routes:
+                raise Unsupported(f"narrowcast does not support {call.method[:200]}")
+            handler, lane, right = self._routes[call.method]
+            if right:
+                self._access.check(right, str(dict(call.invocation_metadata).get("authorization", "")))
+            if lane.full:
+                raise Exhausted(f"the server is at its limit of {lane.limit} {lane.name} calls at once")
+        except NarrowcastError as error:
+            UNROUTED.labels(error.code).inc()
+            return _refusal(error.with_traceback(None))
+        return handler
+
+
+def _handler(
+    method: MethodDescriptor, behaviour: Callable[..., Any], lane: Lane
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    request_type = GetMessageClass(method.input_type)
+
+    def parse(data: bytes) -> Message:
+        try:
+            return request_type.FromString(data)
+        except DecodeError:
+            raise InvalidInput(f"the message is not a valid {method.input_type.name}") from None
+
+    def unary(data: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            return _serialized(behaviour(parse(data), context))
+        except Exception as error:
+            _abort(context, error)
+
+    def streaming(data: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            yield from map(
+                _serialized, behaviour(map(parse, data) if method.client_streaming else parse(data), context)
+            )
+        except Exception as error:
+            _abort(context, error)
+
+    for function in (unary, streaming):
+        function.experimental_thread_pool = lane  # type: ignore[union-attr]
+    if not method.server_streaming:
+        return grpc.unary_unary_rpc_method_handler(unary)
+    if method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(streaming)
+    return grpc.unary_stream_rpc_method_handler(streaming)
+
+
+def _serialized(reply: Message | bytes) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+def _refusal(error: NarrowcastError) -> "grpc.RpcMethodHandler[Any, Any]":
+    """A streaming handler starts before any message arrives, so this neither waits for one nor holds it."""
+    return grpc.stream_unary_rpc_method_handler(lambda _, context: _abort(context, error))
+
+
+def _abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:
+    if isinstance(error, grpc.RpcError):  # reading from a caller that has gone
+        error = Cancelled("the caller went away")
+    if not isinstance(error, NarrowcastError):
+        _log.error("a call failed", exc_info=error)
+        error = NarrowcastError("internal error; see the server's log")
+    details = str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+    context.abort(grpc.StatusCode[error.code], details)

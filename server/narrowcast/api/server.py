@@ -1,0 +1,39 @@
+"""One server process: the registry behind all its ports."""
+
+from narrowcast.api.access import Access
+from narrowcast.api.ports import join_address, listen, resolve
+from narrowcast.api.rpc.server import RpcServer
+from narrowcast.api.scrape import ScrapeServer
+from narrowcast.memory import keep_large_buffers
+from narrowcast.metrics import GpuCollector
+from narrowcast.registry.registry import Registry
+from narrowcast.settings import Settings
+
+
+class Server:
+    """Listens from the moment that it is made, and is ready once `registry.started` is set."""
+
+    def __init__(self, settings: Settings) -> None:
+        keep_large_buffers()
+        self._settings = settings
+        host = resolve(settings.host)[1]
+        # A busy port is told before the store is made or a device is opened.
+        listen("gRPC", host, settings.grpc_port).close()
+        scrapes = listen("metrics", host, settings.metrics_port)
+
+        self.access = Access(settings)
+        self.registry = Registry(settings)
+        GpuCollector(self.registry.catalog.pools.device.usage)
+        self._rpc = RpcServer(self.registry, self.access, settings)
+        ScrapeServer(scrapes, self.registry)
+        self._rpc.start()
+        self.addresses = {
+            "grpc": join_address(host, self._rpc.port),
+            "metrics": join_address(host, scrapes.getsockname()[1]),
+        }
+
+    def stop(self) -> None:
+        """Turns unready, then lets the calls under way finish, for up to the drain timeout."""
+        self.registry.stop()
+        self._rpc.stop(self._settings.drain_timeout).wait()
+        self.registry.close()

@@ -1,0 +1,32 @@
+"""This process's memory: how much there is, and how the allocator holds it."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def usable_memory() -> int:
+    """Physical memory, or the container's limit if that is lower."""
+    limits = [
+        text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()
+    ]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, limits)])
+
+
+def keep_large_buffers() -> None:
+    """Large requests are bound by page faults unless their buffers are reused."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        # Each arena keeps its own spare buffers, and the GIL leaves little contention to spread.
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -1,0 +1,153 @@
+"""The child process that converts, checks and tries out variants. `jobs.py` is the parent's side."""
+
+import contextlib
+import errno
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from narrowcast.engines.base import Device, Graph
+from narrowcast.engines.devices import open_device, place
+from narrowcast.errors import Exhausted, InvalidInput, NarrowcastError, Refused
+from narrowcast.graph.files import load_model
+from narrowcast.graph.signature import read_signature
+from narrowcast.logs import configure_logging
+from narrowcast.precision.generate import generate_samples
+from narrowcast.precision.report import Report
+from narrowcast.precision.samples import Samples, load_samples
+from narrowcast.precision.search import find_variant
+from narrowcast.registry.build import Build, Order, Outcome, write_warm_up
+from narrowcast.serving.binding import as_declared
+from narrowcast.serving.independence import batching_obstacle, rows_hold
+from narrowcast.tensors import Signature
+
+_log = logging.getLogger("narrowcast.job")
+
+# A batch should take about this long, so that it holds nobody up for much longer than that.
+_BATCH_SECONDS = 0.1
+_FEWEST_ROWS, _MOST_ROWS = 4, 64
+
+
+def _fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str, Outcome]]:
+    """Stops at the first refusal, since that fails the whole upload."""
+    progress("reading the model")
+    model = load_model(order.model)
+    signature = read_signature(model)
+    device, moved = place(
+        model, open_device(order.device, threads=order.threads, gpu_memory=order.gpu_memory)
+    )
+    if order.samples:
+        samples = load_samples(order.samples, signature, order.recipe.shapes)
+    else:
+        samples = generate_samples(model, signature, order.recipe.shapes)
+    del model
+    obstacle = batching_obstacle(order.model, signature, samples)
+
+    for precision in order.precisions:
+        folder = order.folder / precision
+        folder.mkdir(parents=True)
+        try:
+            graph, report = find_variant(
+                order.model, samples, precision, order.recipe, device, folder, progress
+            )
+            if moved:
+                report = report.model_copy(update={"notes": (moved, *report.notes)})
+            progress(f"{precision}: trial run")
+            typed = signature if order.recipe.keep_io_types else _retyped(signature, graph)
+            yield precision, Outcome(build=_try_out(graph, report, typed, samples, obstacle, device, folder))
+        except Refused as refusal:
+            yield precision, Outcome(refusal=str(refusal))
+            return
+
+
+def _retyped(signature: Signature, graph: Graph) -> Signature:
+    lowered = read_signature(load_model(graph.path))
+    types = {spec.name: spec.datatype for spec in lowered.inputs + lowered.outputs}
+    inputs, outputs = (
+        tuple(spec.model_copy(update={"datatype": types.get(spec.name, spec.datatype)}) for spec in specs)
+        for specs in (signature.inputs, signature.outputs)
+    )
+    return signature.model_copy(update={"inputs": inputs, "outputs": outputs})
+
+
+def _try_out(
+    graph: Graph,
+    report: Report,
+    signature: Signature,
+    samples: Samples,
+    obstacle: str | None,
+    device: Device,
+    folder: Path,
+) -> Build:
+    """Does here what the server will do, so that a crash costs this process and not that one."""
+    samples = replace(samples, feeds=[as_declared(feeds, signature.inputs) for feeds in samples.feeds[:8]])
+    warm_up, limit = None, 1
+    with contextlib.closing(device.load(graph)) as predictor:
+        try:
+            for feeds in samples.feeds[:1]:
+                predictor.run(feeds)
+                warm_up = write_warm_up(feeds, folder)
+        except InvalidInput:
+            # Generated inputs need not suit the model, and the report has said that they did not run.
+            if not samples.generated:
+                raise
+        if not obstacle and not (warm_up and rows_hold(predictor, samples, report.tolerance)):
+            obstacle = f"in {report.precision}, rows were not shown to be independent"
+        if not obstacle:
+            started = time.perf_counter()
+            predictor.run_batch(samples.feeds[:1] * _FEWEST_ROWS)
+            fitting = _FEWEST_ROWS * _BATCH_SECONDS / (time.perf_counter() - started)
+            ceilings = [span.max[0] for span in graph.plan.shapes.values()]
+            limit = min([max(int(fitting), _FEWEST_ROWS), _MOST_ROWS, *ceilings])
+    return Build(
+        report=report,
+        plan=graph.plan,
+        device=device.name,
+        signature=signature,
+        graph=graph.path.relative_to(folder).as_posix() if graph.path.is_relative_to(folder) else None,
+        cache=graph.cache.relative_to(folder).as_posix() if graph.cache else None,
+        batch_limit=limit,
+        batching=f"off: {obstacle}" if obstacle else "on: rows are independent",
+        warm_up=warm_up,
+    )
+
+
+def _explain(error: Exception) -> NarrowcastError:
+    if isinstance(error, NarrowcastError):
+        return error
+    if isinstance(error, MemoryError):
+        return Exhausted("the conversion ran out of memory")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Exhausted(f"the conversion could not write its files: {error.strerror}")
+    _log.error("the conversion failed", exc_info=error)
+    return NarrowcastError(f"the conversion failed: {type(error).__name__}: {error}")
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this returns when it is gone
+    os._exit(1)
+
+
+def main() -> None:
+    """Answers each Order with progress strings and (precision, Outcome) pairs, then None or an error."""
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    configure_logging(os.environ.get("NARROWCAST_LOG_FORMAT", "text"))
+    parent: Connection[object, Order] = Connection(int(sys.argv[1]))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while order := parent.recv():
+            try:
+                for result in _fulfil(order, parent.send):
+                    parent.send(result)
+                parent.send(None)
+            except Exception as error:
+                parent.send(_explain(error))
+
+
+if __name__ == "__main__":
+    main()

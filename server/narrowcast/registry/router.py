@@ -1,0 +1,100 @@
+"""The request path that every transport shares: `submit(request) -> future`."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+
+from narrowcast.errors import Cancelled, Exhausted, Expired, NarrowcastError
+from narrowcast.metrics import UNROUTED
+from narrowcast.registry.catalog import Catalog
+from narrowcast.registry.loader import Need
+from narrowcast.registry.models import Slot
+from narrowcast.serving.queue import Retired
+from narrowcast.serving.request import Request, Response
+from narrowcast.serving.variant import Variant
+
+MAX_WAITING = 256  # callers waiting for variants to load, over all models
+_REMEMBERED_ROUTES = 4096
+
+
+class Router:
+    """Thread-safe."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._places = threading.Semaphore(MAX_WAITING)
+
+    def submit(self, request: Request, inline: bool = False) -> Future[Response]:
+        """Every failure is a NarrowcastError in the future, and is counted. Cancelling it drops the request.
+
+        Does not wait, except that with `inline` an idle device runs the request on this thread.
+        """
+        slot = None
+        try:
+            while True:
+                slot = self._find(request)
+                variant = slot.variant
+                if variant is None or not slot.asked_for:
+                    loading = self._catalog.loader.ensure(slot, Need.REQUEST)
+                    if not loading.done():
+                        return self._wait_for(slot, loading, request)
+                    variant = loading.result()
+                with contextlib.suppress(Retired):
+                    return variant.submit(request, inline)
+        except NarrowcastError as error:
+            if slot:
+                slot.metrics.failed(error.code)
+            else:
+                UNROUTED.labels(error.code).inc()
+            failed: Future[Response] = Future()
+            failed.set_exception(error.with_traceback(None))  # a traceback would keep the inputs alive
+            return failed
+
+    def _find(self, request: Request) -> Slot:
+        routes, key = self._catalog.routes, (request.model, request.version, request.precision)
+        slot = routes.get(key)
+        if slot is None:
+            slot = self._catalog.find(*key)
+            if len(routes) < _REMEMBERED_ROUTES and sum(map(len, key)) < 256:
+                routes[key] = slot
+        return slot
+
+    def _wait_for(self, slot: Slot, loading: Future[Variant], request: Request) -> Future[Response]:
+        if not self._places.acquire(blocking=False):
+            raise Exhausted(f"{slot} is still loading, and {MAX_WAITING} callers are waiting already")
+        answer: Future[Response] = Future()
+        threading.Thread(target=self._wait, args=(slot, loading, request, answer), daemon=True).start()
+        return answer
+
+    def _wait(self, slot: Slot, loading: Future[Variant], request: Request, answer: Future[Response]) -> None:
+        woken = threading.Event()
+        loading.add_done_callback(lambda _: woken.set())
+        answer.add_done_callback(lambda _: woken.set())
+        woken.wait(None if request.deadline is None else min(request.deadline - time.monotonic(), 1e6))
+        self._places.release()
+
+        error: BaseException | None
+        if request.expired(time.monotonic(), answer.cancelled()):
+            error = Expired(f"the deadline passed while {slot} was being converted and loaded; that goes on")
+        elif answer.cancelled() or not loading.done():
+            error = Cancelled("the caller went away")
+        else:
+            error = loading.exception()
+        if isinstance(error, NarrowcastError):
+            slot.metrics.failed(error.code)
+            with contextlib.suppress(InvalidStateError):
+                answer.set_exception(type(error)(str(error)))
+            return
+        running = self.submit(request)
+        answer.add_done_callback(lambda _: running.cancel())
+        running.add_done_callback(lambda _: _relay(running, answer))
+
+
+def _relay(source: Future[Response], target: Future[Response]) -> None:
+    if not source.cancelled():
+        with contextlib.suppress(InvalidStateError):
+            if error := source.exception():
+                target.set_exception(error)
+            else:
+                target.set_result(source.result())

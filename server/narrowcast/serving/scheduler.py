@@ -1,0 +1,208 @@
+"""Shares one device between variants, and runs their batches."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from narrowcast.engines.base import Predictor
+from narrowcast.errors import DeviceLost, NarrowcastError
+from narrowcast.serving.queue import Dropped, Queue, Work
+from narrowcast.tensors import Tensors
+
+_log = logging.getLogger(__name__)
+
+_TICK = 0.05
+# A batch older than this stops holding other variants back: the operating system shares the cores.
+_QUANTUM = 0.1
+# A variant whose batches are shorter than this never waits for another's.
+_BRIEF = 0.002
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    queue: Queue
+    predictor: Predictor
+    works: list[Work]
+    started: float
+
+
+class Scheduler:
+    """Thread-safe. The next turn goes to the waiting variant that has had the least compute time.
+
+    There is no batching timer: a batch is whatever queued while the predictors were busy.
+    """
+
+    def __init__(self, slots: int, stall_timeout: float) -> None:
+        self._slots = slots
+        self._stall_timeout = stall_timeout
+        self._lock = threading.Lock()
+        self._backlog: dict[Queue, None] = {}
+        self._running: list[_Batch] = []
+        self._clock = 0.0
+        self._last_traffic = 0.0
+        self._lost = ""
+        # Threads start on demand, and there are never more batches than predictors.
+        self._workers = ThreadPoolExecutor(4096, "predictor")
+        threading.Thread(target=self._keep_time, name="scheduler", daemon=True).start()
+
+    def submit(self, queue: Queue, work: Work, inline: bool = False) -> None:
+        """Raises Exhausted or Retired. With `inline`, an idle device runs the work on this thread."""
+        dropped: Dropped = []
+        work.queued = now = time.monotonic()
+        with self._lock:
+            queue.push(work)
+            if queue not in self._backlog:
+                self._backlog[queue] = None
+                queue.clock = max(queue.clock, self._clock)  # idle time earns no credit
+            batch = self._next(now, dropped)
+        _fail(dropped)
+        if batch and inline and batch.works[0] is work:
+            batch = self._run(batch)
+        if batch:
+            self._workers.submit(self._work, batch)
+
+    def retire(self, queue: Queue, on_drained: Callable[[], None]) -> None:
+        """Takes no more work for the queue, and calls back once what it holds has run."""
+        with self._lock:
+            queue.on_drained = on_drained
+            self._settle(queue)
+
+    def quiet_for(self) -> float:
+        """Seconds since the last request ran."""
+        with self._lock:
+            return 0.0 if self._running or self._backlog else time.monotonic() - self._last_traffic
+
+    def fault(self) -> str:
+        """Why the device can no longer be trusted to answer, or nothing."""
+        with self._lock:
+            if self._running and time.monotonic() - self._running[0].started > self._stall_timeout:
+                model = self._running[0].queue.metrics.labels[0]
+                return f"model {model!r} has been in the engine for over {self._stall_timeout:g} s"
+        return self._lost
+
+    def _next(self, now: float, dropped: Dropped) -> _Batch | None:
+        while True:
+            queue = None
+            for other in self._backlog:
+                if other.idle and (queue is None or other.clock < queue.clock) and self._has_room(other, now):
+                    queue = other
+            if queue is None:
+                return None
+            works = queue.take(now, dropped)
+            if not queue.waiting:
+                del self._backlog[queue]
+            if works:
+                self._clock = max(self._clock, queue.clock)
+                batch = _Batch(queue, self._least_loaded(queue.idle), works, now)
+                self._running.append(batch)
+                return batch
+            self._settle(queue)
+
+    def _has_room(self, queue: Queue, now: float) -> bool:
+        if len(self._running) < self._slots or queue.last_seconds < _BRIEF:
+            return True
+        others = sum(batch.queue is not queue and now - batch.started < _QUANTUM for batch in self._running)
+        return not others or others + queue.running < self._slots
+
+    def _least_loaded(self, idle: list[Predictor]) -> Predictor:
+        if len(idle) > 1:
+            busy = [batch.predictor.place for batch in self._running]
+            idle.sort(key=lambda predictor: -busy.count(predictor.place))
+        return idle.pop()
+
+    def _settle(self, queue: Queue) -> None:
+        if queue.on_drained and not queue.waiting and not queue.running:
+            self._workers.submit(queue.on_drained)
+
+    def _work(self, batch: _Batch | None) -> None:
+        while batch:
+            batch = self._run(batch)
+
+    def _run(self, batch: _Batch) -> _Batch | None:
+        """Runs and answers a batch, and returns the one that takes its place."""
+        queue = batch.queue
+        for work in batch.works:
+            if work.counted:
+                queue.metrics.queue_time.observe(batch.started - work.queued)
+        try:
+            self._execute(batch, batch.works)
+        except Exception:
+            _log.exception("could not answer a batch")
+            _fail([(work, NarrowcastError("internal error; see the server's log")) for work in batch.works])
+        dropped: Dropped = []
+        now = time.monotonic()
+        with self._lock:
+            self._running.remove(batch)
+            queue.idle.append(batch.predictor)
+            queue.last_seconds = now - batch.started
+            queue.clock += queue.last_seconds
+            if batch.works[0].counted:
+                self._last_traffic = now
+            self._settle(queue)
+            following = self._next(now, dropped)
+        _fail(dropped)
+        return following
+
+    def _execute(self, batch: _Batch, works: list[Work]) -> None:
+        started = time.monotonic()
+        try:
+            if len(works) == 1:
+                rows, answers = works[0].layout.rows, [batch.predictor.run(works[0].feeds)]
+            else:
+                rows, answers = _run_joined(batch.predictor, works)
+        except Exception as error:
+            if isinstance(error, DeviceLost):
+                self._lost = str(error)
+            elif len(works) > 1:
+                # Halving finds the request at fault, and also fits a batch that ran out of memory.
+                self._execute(batch, works[: len(works) // 2])
+                self._execute(batch, works[len(works) // 2 :])
+                return
+            if not isinstance(error, NarrowcastError):
+                _log.exception("the engine failed")
+                error = NarrowcastError(f"the engine failed: {error}")
+            _fail([(work, error) for work in works])
+            return
+        ended = time.monotonic()
+        if works[0].counted:
+            batch.queue.metrics.compute_time.observe(ended - started)
+            batch.queue.metrics.batch_size.observe(rows)
+        for work, outputs in zip(works, answers, strict=True):
+            work.started, work.ended = started, ended
+            work.succeed(outputs)
+
+    def _keep_time(self) -> None:
+        """Expires waiting requests, and starts those whose turn came because another batch ran long."""
+        while True:
+            time.sleep(_TICK)
+            dropped: Dropped = []
+            now = time.monotonic()
+            with self._lock:
+                for queue in list(self._backlog):
+                    queue.purge(now, dropped)
+                    if not queue.waiting:
+                        del self._backlog[queue]
+                        self._settle(queue)
+                while batch := self._next(now, dropped):
+                    self._workers.submit(self._work, batch)
+            _fail(dropped)
+
+
+def _run_joined(predictor: Predictor, works: list[Work]) -> tuple[int, list[Tensors]]:
+    joined = predictor.run_batch([work.feeds for work in works])
+    answers, start = [], 0
+    for work in works:
+        end = start + work.layout.rows
+        answers.append({name: array[start:end] for name, array in joined.items()})
+        start = end
+    if any(len(array) != start for array in joined.values()):
+        raise NarrowcastError("the outputs do not have a row for each row of the inputs")
+    return start, answers
+
+
+def _fail(dropped: Dropped) -> None:
+    for work, error in dropped:
+        work.fail(error)

@@ -1,0 +1,171 @@
+"""A loaded variant: the path of one request from its checks to its answer."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError
+from narrowcast.serving.binding import Binder, Layout, as_declared
+from narrowcast.serving.drift import DriftWatch
+from narrowcast.serving.queue import Queue, Retired, Work
+from narrowcast.serving.request import Request, Response
+from narrowcast.serving.scheduler import Scheduler
+from narrowcast.tensors import Tensors
+from narrowcast.tracing import Tracer
+
+_FLOATS = ("FP16", "BF16", "FP32", "FP64")
+
+
+@dataclass(frozen=True)
+class Backing:
+    """What keeps a lowered variant's answers right in service."""
+
+    twin: Callable[[], "Future[Variant]"]  # the same version in fp32, loaded on demand
+    drift: DriftWatch
+    exact_up_to: Mapping[str, int]
+
+
+class Variant:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        answers_as: str,
+        binder: Binder,
+        queue: Queue,
+        scheduler: Scheduler,
+        backing: Backing | None = None,
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.answers_as = answers_as
+        self.binder = binder
+        self.queue = queue
+        self.scheduler = scheduler
+        self.backing = backing
+        self.tracer = tracer
+        self.demoted = False
+        self.last_used = time.monotonic()
+        self._float_inputs = [spec.name for spec in binder.signature.inputs if spec.datatype in _FLOATS]
+        self._float_outputs = [spec.name for spec in binder.signature.outputs if spec.datatype in _FLOATS]
+
+    def submit(self, request: Request, inline: bool = False) -> Future[Response]:
+        """Raises InvalidInput, Exhausted or Retired; any later error is the future's.
+
+        Cancelling the future keeps a waiting request from running.
+        """
+        request.inputs = self.binder.read(request.inputs)
+        call = _Call(self, request, *self.binder.bind(request.inputs, request.outputs))
+        self.last_used = request.arrived
+        if self.backing and (reason := self._needs_fp32(call.feeds, self.backing)):
+            call.fall_back(reason)
+        else:
+            self.scheduler.submit(self.queue, call, inline)
+        return call.future
+
+    def adopt(self, work: Work) -> None:
+        """Queues work that was bound for another variant of the same version."""
+        self.last_used = time.monotonic()
+        work.feeds = as_declared(work.feeds, self.binder.signature.inputs)
+        self.scheduler.submit(self.queue, work)
+
+    def overflowed(self, outputs: Tensors) -> bool:
+        return not all(np.isfinite(outputs[name]).all() for name in self._float_outputs)
+
+    def _needs_fp32(self, feeds: Tensors, backing: Backing) -> str:
+        if self.demoted:
+            return "demoted"
+        for name in self._float_inputs:
+            # Lowered kernels do not all pass NaN and infinity on.
+            if name in feeds and not np.isfinite(feeds[name]).all():
+                return "non_finite_input"
+        for name, limit in backing.exact_up_to.items():
+            values = feeds.get(name)
+            if values is not None and values.size and max(int(values.max()), -int(values.min())) > limit:
+                return "large_integer"
+        return ""
+
+
+class _Call(Work):
+    """One request on its way. Metrics move before the answer does, so a caller can read its own."""
+
+    def __init__(self, variant: Variant, request: Request, feeds: Tensors, layout: Layout) -> None:
+        self.feeds, self.layout = feeds, layout
+        if request.priority:
+            self.rank = request.priority
+        self.future: Future[Response] = Future()
+        self._variant, self._request = variant, request
+        self._fallback = ""
+        self._first_error: NarrowcastError | None = None
+
+    def obstacle(self, now: float) -> NarrowcastError | None:
+        cancelled = self.future.cancelled()
+        if self._request.expired(now, cancelled):
+            return Expired("the deadline passed while the request waited in the queue")
+        return Cancelled("the caller went away") if cancelled else None
+
+    def succeed(self, outputs: Tensors) -> None:
+        variant = self._variant
+        if self._fallback:
+            outputs = as_declared(outputs, variant.binder.signature.outputs)
+            variant.queue.metrics.fell_back(self._fallback)
+        elif variant.backing:
+            if variant.overflowed(outputs):
+                self.fall_back("non_finite_output")
+                return
+            variant.backing.drift.observe(self.feeds, self.layout, outputs)
+        metrics = variant.queue.metrics
+        response = Response(
+            metrics.labels[0],
+            metrics.labels[1],
+            "fp32" if self._fallback else variant.answers_as,
+            variant.binder.present(outputs, self._request.outputs),
+            self._fallback,
+        )
+        metrics.succeeded.inc()
+        metrics.latency.observe(time.monotonic() - self._request.arrived)
+        if variant.tracer:
+            self._trace(variant.tracer, "OK")
+        with contextlib.suppress(InvalidStateError):  # cancelled while it ran
+            self.future.set_result(response)
+
+    def fail(self, error: NarrowcastError) -> None:
+        variant = self._variant
+        if variant.backing and not self._fallback and not isinstance(error, Cancelled | Expired | DeviceLost):
+            # Engines differ in the odd shapes that they take, and fp32 is the judge of what is valid.
+            self._first_error = error
+            self.fall_back("engine_error")
+            return
+        if self._first_error and self._first_error.code == error.code:
+            error = self._first_error
+        variant.queue.metrics.failed(error.code)
+        if variant.tracer:
+            self._trace(variant.tracer, error.code)
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def fall_back(self, reason: str) -> None:
+        assert self._variant.backing
+        self._fallback = reason
+        self._variant.backing.twin().add_done_callback(self._run_on_twin)
+
+    def _run_on_twin(self, twin: Future[Variant]) -> None:
+        try:
+            twin.result().adopt(self)
+        except Retired:
+            self.fall_back(self._fallback)
+        except NarrowcastError as error:
+            self.fail(error)
+
+    def _trace(self, tracer: Tracer, code: str) -> None:
+        model, version, precision = self._variant.queue.metrics.labels
+        stages = {"queue": (self.queued, self.started), "compute": (self.started, self.ended)}
+        tracer.record(
+            self._request.traceparent,
+            {"model": model, "version": version, "precision": precision, "code": code},
+            self._request.arrived,
+            stages if self.ended else {},
+        )

@@ -1,0 +1,74 @@
+"""A real server process for tests."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from narrowcast.cli.launch import LocalServer
+from narrowcast_client import Client
+
+
+class Server(LocalServer):
+    """`with Server("--max-queue", 4, store=path) as server:`; without `store`, it gets an empty one."""
+
+    def __init__(self, *arguments, store=None, env=None, ready=True, prefix=(), **client_options):
+        self._scratch = tempfile.TemporaryDirectory(prefix="narrowcast-test-")
+        self.folder = Path(self._scratch.name)
+        self.store = store or self.folder / "store"
+        super().__init__(
+            ["--store", str(self.store), "--device", "cpu", *map(str, arguments)],
+            self.folder / "log",
+            os.environ | (env or {}),
+            prefix,
+        )
+        self.grpc, self.http = self.addresses["grpc"], self.addresses.get("http")
+        self.metrics = self.addresses["metrics"].replace("0.0.0.0", "127.0.0.1")
+        self.client = Client(self.grpc.replace("0.0.0.0", "127.0.0.1"), **client_options)
+        if ready:
+            try:
+                self.wait_until_ready()
+            except BaseException:
+                self.stop()
+                raise
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.stop()
+        self._scratch.cleanup()
+
+    def upload(self, name, model, **options):
+        """Uploads an onnx.ModelProto."""
+        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=self.folder) as file:
+            file.write(model.SerializeToString())
+            file.flush()
+            return self.client.upload(name, file.name, **options)
+
+    def scrape(self):
+        with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=30) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the series narrowcast_NAME that have these labels."""
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        return sum(
+            sample.value
+            for sample in self.scrape()
+            if sample.name == f"narrowcast_{name}" and wanted <= sample.labels.items()
+        )
+
+    def run(self, *arguments, **options):
+        """Runs a command against this server."""
+        return narrowcast(*arguments, "--server", self.grpc, **options)
+
+
+def narrowcast(*arguments, env=None, cwd=None):
+    command = [sys.executable, "-m", "narrowcast", *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=240, env=os.environ | (env or {}), cwd=cwd
+    )
