@@ -22,6 +22,13 @@ def openvino_limits(model: ir.Model) -> dict[str, int]:
     return exact_limits(model)
 
 
+def skip_norm_casts(model: ir.Model) -> None:
+    """OpenVINO would put a cast on each side of a bf16 layer norm, though its kernel sums in fp32 anyway."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "LayerNormalization" and len(node.outputs) == 1 and node.outputs[0].dtype == _BF16:
+            node.attributes["stash_type"] = ir.AttrInt64("stash_type", _BF16)
+
+
 def widen_bf16(model: ir.Model) -> None:
     """Retypes bf16 as fp32 in place, since onnxruntime has next to no bf16 kernels for the CPU.
 

@@ -91,6 +91,7 @@ class Device(ABC):
     present = True  # false when converting for hardware that this machine lacks
     slots = 1  # batches that run at once, over all models
     batch_bytes = 4 << 20  # joining inputs past this size costs more than it gains
+    partitions = False  # it leaves single nodes to the CPU by itself, so no model has to move there whole
     saturates_int8 = False  # sums of two u8 x s8 products clip at 16 bits, so weights need 7 bits
 
     @abstractmethod

@@ -25,6 +25,7 @@ _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
 
 class CpuDevice(Device):
     name = "cpu"
+    partitions = True
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
@@ -57,6 +58,7 @@ class CpuDevice(Device):
         from narrowcast.engines import adapters
 
         if plan.engine == OPENVINO:
+            adapters.skip_norm_casts(model)
             return plan.model_copy(update={"exact_up_to": adapters.openvino_limits(model)})
         adapters.widen_bf16(model)
         return plan
@@ -69,11 +71,10 @@ class CpuDevice(Device):
         return self._predictors(graph, self.threads, min(count or self.slots, self.slots))
 
     def fingerprint(self) -> str:
-        import onnxruntime
+        from narrowcast.engines.ort import runtime_version
 
         flags = ",".join(sorted(cpu_flags() & {"avx2", "avx512f", *_BF16_FLAGS, *_VNNI_FLAGS}))
-        runtimes = f"onnxruntime {onnxruntime.__version__}; openvino {self._openvino_version}"
-        return f"{cpu_name()} ({flags}); {runtimes}"
+        return f"{cpu_name()} ({flags}); {runtime_version()}; openvino {self._openvino_version}"
 
     def _predictors(self, graph: Graph, threads: int, count: int) -> list[Predictor]:
         engine = graph.plan.engine

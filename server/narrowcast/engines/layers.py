@@ -19,11 +19,15 @@ class Layer(NamedTuple):
     kind: str
     precision: str
 
+    @property
+    def heavy(self) -> bool:
+        return is_heavy(self.kind)
+
 
 def summarize(layers: Iterable[Layer], cpu_nodes: Iterable[str] = ()) -> Execution:
     """A graph counts as widened by its matrix products and convolutions, or by any layer if it has none."""
     working = [layer for layer in layers if not any(part in layer.kind for part in _NO_ARITHMETIC)]
-    heavy = [layer for layer in working if is_heavy(layer.kind)]
+    heavy = [layer for layer in working if layer.heavy]
     # A node can be spread over several layers: the heavy one speaks for it.
     precisions = {node: layer.precision for layer in working + heavy for node in layer.nodes if node}
     widened = all(layer.precision == "fp32" for layer in heavy or working)

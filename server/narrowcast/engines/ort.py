@@ -2,36 +2,31 @@
 
 import ctypes
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnxruntime
 
+from narrowcast.engines.arrays import BFLOAT16, dense
 from narrowcast.engines.base import Execution, Graph, Predictor, RunPlan
 from narrowcast.engines.cores import usable_cores
 from narrowcast.engines.failures import load_failure, run_failure
-from narrowcast.engines.memory import dense, release_freed_memory
 from narrowcast.errors import Refused
 from narrowcast.tensors import Array, Tensors
 
 ENGINE = "onnxruntime"
 CPU_PROVIDER = "CPUExecutionProvider"
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 ONNX_BFLOAT16 = 16
 FATAL_ONLY = 4  # every error is raised too, and a caller's bad request must not fill the log
 
-# Attaches execution providers to the options, or returns them as InferenceSession's `providers`.
-Providers = Callable[[Any], list[Any] | None]
+
+def runtime_version() -> str:
+    return f"{ENGINE} {onnxruntime.__version__}"
 
 
-def on_cpu(options: Any) -> list[Any]:
-    return [CPU_PROVIDER]
-
-
-def session_options(plan: RunPlan, threads: int) -> Any:
+def session_options(plan: RunPlan, threads: int, *, weights_in_arena: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = threads  # naming a count also stops it from pinning them to cores
@@ -40,20 +35,29 @@ def session_options(plan: RunPlan, threads: int) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Workers spin between nodes, but not after the run, when the transport needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Outside the arena, a weight that has been repacked is really freed.
-    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if not weights_in_arena:  # outside it, a weight that has been repacked is really freed
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if plan.precision == "fp32":  # by default, activations that meet quantized weights are quantized too
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return options
 
 
-def open_session(graph: Graph, options: Any, providers: Providers = on_cpu) -> Any:
+def open_session(graph: Graph, options: Any, providers: Sequence[Any] | None = (CPU_PROVIDER,)) -> Any:
+    """With `providers` None, the options must name them."""
+    # On a CPU this fused kernel is slower than the Add and LayerNormalization that it replaces.
+    unwanted = ["SkipLayerNormFusion"] if providers and providers[0] == CPU_PROVIDER else []
     try:
-        return onnxruntime.InferenceSession(graph.path, options, providers(options), enable_fallback=False)
+        return onnxruntime.InferenceSession(
+            graph.path, options, providers, enable_fallback=False, disabled_optimizers=unwanted
+        )
     except Exception as error:
         raise load_failure(error, graph.plan.engine) from None
-    finally:
-        release_freed_memory()
+
+
+def cpu_nodes(session: Any) -> tuple[str, ...]:
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU_PROVIDER]
+    return tuple(node.name or node.op_type for part in parts for node in part.get_nodes())
 
 
 def run_options(**entries: str) -> Any:
@@ -70,7 +74,7 @@ class SessionPredictor(Predictor):
     def __init__(self, session: Any, execution: Callable[[], Execution] = Execution, place: int = 0) -> None:
         self.place = place
         self._session = session
-        self._execution = execution
+        self._execution: Callable[[], Execution] = execution
         self._options = run_options()
         self._names = [output.name for output in session.get_outputs()]
         self._gives_bf16 = any(output.type == "tensor(bfloat16)" for output in session.get_outputs())
@@ -80,10 +84,10 @@ class SessionPredictor(Predictor):
             if self._gives_bf16:
                 values = {name: _to_value(array) for name, array in feeds.items()}
                 results = self._session.run_with_ort_values(self._names, values, self._options)
-                outputs = [to_array(value) for value in results]
+                outputs = [_to_array(value) for value in results]
             else:
                 values = {
-                    name: _to_value(array) if array.dtype is BFLOAT16 else dense(array)
+                    name: _to_value(array) if array.dtype == BFLOAT16 else dense(array)
                     for name, array in feeds.items()
                 }
                 outputs = self._session.run(self._names, values, self._options)
@@ -95,8 +99,7 @@ class SessionPredictor(Predictor):
         return self._execution()
 
     def close(self) -> None:
-        self._session = None
-        release_freed_memory()
+        self._session, self._execution = None, Execution
 
 
 def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor]:
@@ -130,7 +133,7 @@ def reference(path: Path) -> Predictor:
         return SessionPredictor(open_session(graph, session_options(plan, usable_cores())))
 
 
-def to_array(value: Any) -> Array:
+def _to_array(value: Any) -> Array:
     """A copy of an OrtValue in host memory."""
     if value.element_type() != ONNX_BFLOAT16:
         return np.array(value.numpy())

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import openvino
 
+from narrowcast.engines.arrays import BFLOAT16, dense
 from narrowcast.engines.base import Execution, Graph, Predictor
 from narrowcast.engines.failures import load_failure, run_failure
 from narrowcast.engines.layers import Layer, is_heavy, summarize
-from narrowcast.engines.memory import dense, release_freed_memory
-from narrowcast.tensors import Tensors
+from narrowcast.tensors import Array, Tensors
 
 _AS_TYPED = {
     # The default is bf16 wherever the CPU has it, and any named precision overrides the graph's types.
@@ -21,6 +19,8 @@ _AS_TYPED = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
 }
 _PRECISIONS = {"bf16": "bf16", "f16": "fp16", "i8": "int8", "u8": "int8"}
+# The binding itself. Its Python wrapper inspects and converts every argument, which doubles a small run.
+_Request = openvino._pyopenvino.InferRequest
 
 
 @cache
@@ -41,8 +41,20 @@ def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor
         return [_RequestPredictor(compiled, inputs, outputs, shared=count > 1) for _ in range(count)]
     except Exception as error:
         raise load_failure(error, graph.plan.engine) from None
-    finally:
-        release_freed_memory()
+
+
+class _Port:
+    def __init__(self, name: str, port: Any) -> None:
+        self.name = name
+        self._type = port.element_type
+        self._label = self._type.to_dtype()  # to OpenVINO, bf16 arrays are float16 with the same bits
+        self.dtype = BFLOAT16 if self._type == openvino.Type.bf16 else self._label
+
+    def tensor(self, array: Array) -> Any:
+        """Shares the array's memory, and keeps it alive. This constructor checks no type."""
+        if array.dtype != self.dtype:
+            raise TypeError(f"{self.name!r} is {array.dtype}, and the model takes {self.dtype}")
+        return openvino.Tensor(dense(array).view(self._label), array.shape, self._type)
 
 
 class _RequestPredictor(Predictor):
@@ -50,21 +62,13 @@ class _RequestPredictor(Predictor):
         self._compiled = compiled
         self._request = compiled.create_infer_request()
         self._shared = shared
-        self._inputs = [(name, port.element_type) for name, port in zip(inputs, compiled.inputs, strict=True)]
-        self._outputs = [
-            # OpenVINO labels bf16 arrays as float16.
-            (name, np.dtype(ml_dtypes.bfloat16 if kind == openvino.Type.bf16 else kind.to_dtype()))
-            for name, kind in zip(outputs, (port.element_type for port in compiled.outputs), strict=True)
-        ]
+        self._inputs = [_Port(name, port) for name, port in zip(inputs, compiled.inputs, strict=True)]
+        self._outputs = [_Port(name, port) for name, port in zip(outputs, compiled.outputs, strict=True)]
 
     def run(self, feeds: Tensors) -> Tensors:
         request = self._request
         try:
-            # These point at the feeds' memory, and hold any copy until the run ends.
-            tensors = {
-                index: openvino.Tensor(dense(feeds[name]), feeds[name].shape, kind)
-                for index, (name, kind) in enumerate(self._inputs)
-            }
+            tensors = {index: port.tensor(feeds[port.name]) for index, port in enumerate(self._inputs)}
             if self._shared:
                 # A direct call would use the stream of the calling thread, which another may be using.
                 _Request.start_async(request, tensors, None)
@@ -74,18 +78,13 @@ class _RequestPredictor(Predictor):
                 results = _Request.infer(request, tensors, False, False).values()
         except Exception as error:
             raise run_failure(error, feeds) from None
-        return {name: array.view(dtype) for (name, dtype), array in zip(self._outputs, results, strict=True)}
+        return {port.name: array.view(port.dtype) for port, array in zip(self._outputs, results, strict=True)}
 
     def execution(self) -> Execution:
         return summarize(_layers(self._compiled.get_runtime_model()))
 
     def close(self) -> None:
         self._request = self._compiled = None
-        release_freed_memory()
-
-
-# The binding itself. Its Python wrapper inspects and converts every argument, at several times the cost.
-_Request = openvino._pyopenvino.InferRequest
 
 
 def _layers(runtime_model: Any) -> Iterator[Layer]:

@@ -1,19 +1,20 @@
 """Writes the file that one engine will load."""
 
+import shutil
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from narrowcast.engines.base import Device, Graph, RunPlan
 from narrowcast.graph.files import save_model
+from narrowcast.graph.walk import inline_functions
 
 
 def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph:
     """Writes folder/model.onnx and leaves `model` unchanged. Refused if the engine must not run it."""
     model = model.clone()  # the weights are shared, not copied
     if model.functions:
-        InlinePass()(model)
+        inline_functions(model)
     plan = device.adapt(model, plan)
     if not device.checks_indices(plan.engine):
         from narrowcast.graph.guards import add_guards
@@ -21,4 +22,6 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
         plan = plan.model_copy(update={"guards": add_guards(model)})
     folder.mkdir(parents=True, exist_ok=True)
     save_model(model, folder / "model.onnx")
+    # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.
+    shutil.rmtree(folder / "cache", ignore_errors=True)
     return Graph(folder / "model.onnx", plan, cache=folder / "cache")

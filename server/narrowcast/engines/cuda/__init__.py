@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through onnxruntime's CUDA and TensorRT providers and CuPy."""

@@ -1,0 +1,68 @@
+"""onnxruntime sessions on one GPU, on the CUDA provider or on TensorRT in front of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from narrowcast.engines.base import Execution, Graph
+from narrowcast.engines.cuda.budget import Budget
+from narrowcast.engines.cuda.driver import PROVIDER
+from narrowcast.engines.cuda.tensorrt import TENSORRT, TENSORRT_PROVIDER, tensorrt_options
+from narrowcast.engines.layers import summarize
+from narrowcast.engines.ort import cpu_nodes, open_session, session_options
+from narrowcast.errors import Refused
+
+
+@dataclass(frozen=True)
+class Sessions:
+    graph: Graph
+    place: int
+    budget: Budget | None = None
+
+    def general(self) -> Any:
+        """For every shape. It is thread-safe, and gives each concurrent run a stream of its own."""
+        return self._open(self._options(), self.providers())
+
+    def recording(self, stream: int) -> Any:
+        """For CUDA graphs on `stream`, and nothing else. A run at another shape can free scratch memory
+        that the recorded graphs still point to.
+        """
+        cuda = {"user_compute_stream": str(stream), "enable_cuda_graph": "1"}
+        if self.budget:
+            cuda["gpu_mem_limit"] = str(self.budget.recording_bytes)
+        return self._open(self._options(shared_arena=False), self.providers(**cuda))
+
+    def providers(self, **cuda: str) -> list[tuple[str, dict[str, str]]]:
+        plan = self.graph.plan
+        cuda |= {
+            "device_id": str(self.place),
+            "use_tf32": "1" if plan.precision == "tf32" else "0",
+            "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm at each new shape
+        }
+        if plan.engine != TENSORRT:
+            return [(PROVIDER, cuda)]
+        workspace = self.budget.workspace_bytes if self.budget else None
+        return [(TENSORRT_PROVIDER, tensorrt_options(self.graph, self.place, workspace)), (PROVIDER, cuda)]
+
+    def execution(self, session: Any) -> Execution:
+        if self.graph.plan.engine == TENSORRT:  # its engines do not show their layers
+            return Execution(cpu_nodes=cpu_nodes(session))
+        from narrowcast.engines.ort_layers import executed_layers
+
+        layers = executed_layers(self.graph, self._options(), self.providers())
+        if self.graph.plan.precision == "tf32":
+            layers = [one._replace(precision="tf32") if one.heavy else one for one in layers]
+        return summarize(layers, cpu_nodes(session))
+
+    def _options(self, *, shared_arena: bool = True) -> Any:
+        # Under a cap, the weights must come from the arena too, or they would not count.
+        options = session_options(self.graph.plan, threads=1, weights_in_arena=self.budget is not None)
+        if self.budget and shared_arena:
+            options.add_session_config_entry("session.use_env_allocators", "1")
+        return options
+
+    def _open(self, options: Any, providers: list[tuple[str, dict[str, str]]]) -> Any:
+        session = open_session(self.graph, options, providers)
+        # A provider that fails to start is dropped with only a line in the log.
+        if absent := [name for name, _ in providers if name not in session.get_providers()]:
+            raise Refused(f"onnxruntime could not start its {absent[0]} on GPU {self.place}")
+        return session
