@@ -74,7 +74,7 @@ class Facts:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return twins  # the engines say what is wrong with it
         typed = ir.serde.deserialize_model(proto)
-        found = {}
+        found: dict[ir.Value, ir.Value] = {}
         for graph, typed_graph in zip(self.model.graphs(), typed.graphs(), strict=True):
             found.update(zip(graph.inputs, typed_graph.inputs, strict=True))
             for node, typed_node in zip(graph, typed_graph, strict=True):
@@ -90,7 +90,9 @@ class Facts:
 
     def shape(self, value: ir.Value) -> Shape | None:
         tensor = self.tensor(value)
-        return declared_shape(self._inferred.get(value, value)) if tensor is None else tensor.shape.numpy()
+        return (
+            declared_shape(self._inferred.get(value, value)) if tensor is None else (*tensor.shape.numpy(),)
+        )
 
     def size(self, value: ir.Value, axis: int) -> int | None:
         """The size of an axis, where it is fixed."""

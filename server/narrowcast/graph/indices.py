@@ -72,6 +72,8 @@ def index_uses(node: ir.Node) -> Iterator[IndexUse]:
             yield from use(1, 0, number("time_axis", 0), negative=False, length=True)
         case "GRU" | "LSTM" | "RNN":
             yield from use(4, 0, number("layout", 0), negative=False, length=True)
+        case "NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss":
+            yield from use(1, 0, 1, always_checked=False)
         case "TopK":
             yield from use(1, 0, number("axis", -1), negative=False, length=True)
 

@@ -62,7 +62,7 @@ def check_structure(model: ir.Model) -> None:
         for graph in all_graphs(model):
             _check_defined(graph)
         try:
-            for root in (model.graph, *model.functions.values()):
+            for root in (model.graph, *(function.graph for function in model.functions.values())):
                 root.sort()
         except ValueError:
             raise InvalidInput("the model's graph has a cycle") from None

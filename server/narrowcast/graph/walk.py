@@ -5,6 +5,10 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []

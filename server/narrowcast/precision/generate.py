@@ -142,7 +142,7 @@ def _guesses(model: ir.Model, maker: _Maker) -> Iterator[_Guess]:
         (replace(first, width=size, rank=rank) for size in sizes[:12] for rank in (2, 1)),
         (_Guess(size, size, rows) for size in (*sizes[:12], 2, 8) for rows in (1, size)),
     )
-    seen = set()
+    seen: set[object] = set()
     for guess in candidates:
         if (shapes := maker.shapes(guess)) not in seen and (
             not seen or maker.feed_bytes(guess) <= TOTAL_BYTES

@@ -1,0 +1,207 @@
+"""How large integers may get on an engine that narrows wide types without saying so.
+
+OpenVINO stores int64 as int32, runs fp64 as fp32, takes some integer ops through fp32 (which ones depends on
+its fusions, so all are assumed to), and saturates where other engines wrap around.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from narrowcast.errors import Refused
+from narrowcast.graph import spans
+from narrowcast.graph.facts import Facts
+from narrowcast.graph.indices import input_bounds, integer_range
+from narrowcast.graph.intervals import Intervals
+from narrowcast.graph.spans import INF, Origin, Span, derive
+from narrowcast.graph.walk import describe, inlined, op_name, subgraphs
+
+STORED = 2**31 - 1  # the largest magnitude that survives a copy
+COMPUTED = 2**24  # and that survives arithmetic
+# Requests are not limited in size, so two things are assumed: that one sum, search or loop covers at most
+# FREE_COUNT elements, and that arithmetic on sizes alone gives sizes if it does so at NOMINAL_SIZE.
+FREE_COUNT = 2**20
+NOMINAL_SIZE = 16
+
+_CONVERTING = frozenset({"Cast", "CastLike", "DequantizeLinear"})
+_SATURATING = frozenset({"Clip", "Max", "Min"})  # a constant that is out of range still bounds nothing
+_ON_SIZES = frozenset({"Div", "Log", "Pow", "Reciprocal", "ReduceProd"})
+
+
+class _Fault(NamedTuple):
+    where: str
+    problem: str
+    sources: int
+
+
+def exact_limits(model: ir.Model) -> dict[str, int]:
+    """The largest magnitude of each integer input for which every result is exact.
+
+    Leaves out the inputs that their type or their index bounds confine enough. Raises Refused, naming the
+    node, if no limit would do.
+    """
+    facts = Facts(inlined(model))
+    bounds = {bound.input: Span(bound.low, bound.high) for bound in input_bounds(facts)}
+    confined = {value: bounds[value.name] for value in facts.inputs if value.name in bounds}
+    limited = [
+        value
+        for value in facts.inputs
+        if value not in confined and (integer_range(facts.dtype(value)) or (0, 0))[1] >= STORED
+    ]
+    ranges = _Narrowed(facts, confined, limited)
+    if fault := next(iter(ranges.faults([1] * len(limited))), None):
+        raise Refused(f"{fault.where} {fault.problem}")
+
+    # Inputs that meet in an op share a limit. The groups are independent, so one pass tries a limit for each.
+    groups = _merged(fault.sources for fault in ranges.faults([STORED] * len(limited)))
+    search = dict.fromkeys(groups, (1, STORED))
+
+    def limits(chosen: Mapping[int, int]) -> list[int]:
+        return [
+            next((limit for group, limit in chosen.items() if group >> bit & 1), STORED)
+            for bit in range(len(limited))
+        ]
+
+    while any(bad - good > 1 for good, bad in search.values()):
+        middles = {group: (good + bad) // 2 for group, (good, bad) in search.items()}
+        failed = 0
+        for fault in ranges.faults(limits(middles)):
+            failed |= fault.sources
+        search = {
+            group: (good, middles[group]) if failed & group else (middles[group], bad)
+            for group, (good, bad) in search.items()
+        }
+    found = limits({group: good for group, (good, _) in search.items()})
+    return {value.name or "": limit for value, limit in zip(limited, found, strict=True)}
+
+
+def _merged(masks: Iterator[int]) -> list[int]:
+    groups: list[int] = []
+    for mask in set(masks):
+        joined = mask | sum(group for group in groups if group & mask)
+        groups = [*(group for group in groups if not group & mask), joined]
+    return groups
+
+
+class _Narrowed(Intervals):
+    """Follows the true values, and notes each place where the engine's would differ."""
+
+    free_count = FREE_COUNT
+
+    def __init__(self, facts: Facts, confined: Mapping[ir.Value, Span], limited: list[ir.Value]) -> None:
+        super().__init__(facts, confined)
+        self._limited = limited
+        self._nodes = list(facts.model.graph)
+        self._faults: list[_Fault] = []
+
+    def faults(self, limits: list[int]) -> list[_Fault]:
+        """After the first call, only those that the limits have a say in."""
+        for bit, (value, limit) in enumerate(zip(self._limited, limits, strict=True)):
+            self.spans[value] = Span(max(-limit, self.whole_type(value).low), limit, Origin.REQUEST, 1 << bit)
+        self._faults = []
+        self.run(self._nodes)
+        graph = self.facts.model.graph
+        for role, values in (("input", self.facts.inputs), ("output", graph.outputs)):
+            for value in values:
+                self._check(f"{role} {value.name!r}", value, self[value], STORED, at_run_time=True)
+        self._nodes = [
+            node
+            for node in self._nodes
+            if subgraphs(node) or any(self[value].sources for value in node.inputs)
+        ]
+        return self._faults
+
+    def size(self) -> Span:
+        return Span(0, NOMINAL_SIZE, Origin.SIZE)
+
+    def operands(self, node: ir.Node) -> list[Span]:
+        found = super().operands(node)
+        if op_name(node) in spans.COPYING or all(span.origin < Origin.REQUEST for span in found):
+            return found
+        return [_full_size(span) if span.origin == Origin.SIZE else span for span in found]
+
+    def settle(self, node: ir.Node, value: ir.Value, span: Span) -> Span:
+        op, where, operands = op_name(node), describe(node), self.operands(node)
+        dtype = self.facts.dtype(value)
+        limits = integer_range(dtype)
+        if op in _ON_SIZES and span.origin == Origin.SIZE and span.magnitude == INF:
+            largest = max(NOMINAL_SIZE, *(operand.magnitude for operand in operands))
+            span = span._replace(low=-largest, high=largest)
+        elif op in ("ConvInteger", "MatMulInteger") and _only_scaled(value):
+            span = span._replace(low=-COMPUTED // 2, high=COMPUTED // 2)  # its rounding is float rounding
+        elif op == "Concat" and span.origin == Origin.REQUEST:
+            operands = [_full_size(part) if part.origin == Origin.SIZE else part for part in operands]
+            span = derive(spans.hull(*operands), operands)
+        elif span.origin == Origin.REQUEST and op in spans.COPYING and operands[0].origin == Origin.SIZE:
+            span = _full_size(span)
+
+        at_run_time = span.origin > Origin.CONSTANT
+        # Sizes stay in int32, which holds the size of any tensor.
+        exact = COMPUTED if span.origin == Origin.REQUEST else STORED
+        moves = op in spans.COPYING or bool(subgraphs(node)) or op in ("Shape", "Size")
+        for position, (source, operand) in enumerate(zip(node.inputs, operands, strict=True)):
+            if source is None:
+                continue
+            if moves:
+                # Slice takes the ends of int64 for "to the end", and the engine keeps that meaning.
+                carried = op in ("Concat", "Slice") or (position == 0 and op != "Loop")
+                largest = INF if carried and operand.origin < Origin.REQUEST else STORED
+                largest = INF if op == "Loop" and position == 0 and not operand.sources else largest
+            elif op in _SATURATING and operand.origin == Origin.CONSTANT and operand.low == operand.high:
+                largest = INF
+            else:
+                largest = STORED if op in _CONVERTING else exact
+            if op in _CONVERTING and not at_run_time:
+                largest = INF  # folded before anything is narrowed
+            self._check(where, source, operand, largest, at_run_time)
+        largest = INF if moves or (op in _CONVERTING and not at_run_time) else exact
+        self._check(
+            where, value, span, STORED if largest == exact and op in _CONVERTING else largest, at_run_time
+        )
+
+        if limits and not span.within(*limits) and dtype is not None:
+            self._fault(where, f"may wrap around in {dtype.name.lower()}, where the engine saturates", span)
+        divisor = operands[1] if limits and op in ("Div", "Mod") else None
+        if divisor and divisor.origin == Origin.REQUEST and divisor.low <= 0 <= divisor.high:
+            self._fault(where, "may divide an integer by zero, which the engine lets pass", divisor)
+        if (
+            limits is None
+            and span.magnitude == INF
+            and any(o.magnitude == INF and not o.sources for o in operands)
+        ):
+            return span._replace(sources=0) if span.low == -span.high else span  # no limit will bound it
+        return span
+
+    def _check(self, where: str, value: ir.Value, span: Span, largest: float, at_run_time: bool) -> None:
+        dtype = self.facts.dtype(value)
+        if dtype == ir.DataType.STRING:
+            self._fault(where, "handles strings, which the engine does not", span)
+        elif dtype == ir.DataType.DOUBLE and at_run_time:
+            self._fault(where, "is in fp64, which the engine would run as fp32", span)
+        elif integer_range(dtype) and span.magnitude > largest:
+            reach = "have no bound" if span.magnitude >= 2**63 - 1 else f"reach {int(span.magnitude):,}"
+            problem = f"has integers that may {reach}, and the engine is exact only up to {int(largest):,}"
+            self._fault(where, problem.replace("may have", "have"), span)
+
+    def _fault(self, where: str, problem: str, span: Span) -> None:
+        self._faults.append(_Fault(where, problem, span.sources))
+
+
+def _full_size(span: Span) -> Span:
+    """A size at its real scale, for where it meets a request's values."""
+    return span._replace(
+        low=span.low if span.low >= 0 else min(span.low, -FREE_COUNT), high=max(span.high, FREE_COUNT)
+    )
+
+
+def _only_scaled(value: ir.Value, *, biased: bool = False) -> bool:
+    """Whether an integer accumulator, perhaps with a bias added, is used only as a float."""
+
+    def scales(node: ir.Node) -> bool:
+        if op_name(node) == "Add" and not biased:
+            return _only_scaled(node.outputs[0], biased=True)
+        to = node.attributes.get_int("to", ir.DataType.FLOAT)
+        return op_name(node) in ("Cast", "DequantizeLinear") and ir.DataType(to).is_floating_point()
+
+    return not value.is_graph_output() and all(map(scales, value.consumers()))
