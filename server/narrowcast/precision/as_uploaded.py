@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from narrowcast.engines.base import Device, Graph, Predictor
+from narrowcast.engines.base import Device, Execution, Graph, Predictor
 from narrowcast.engines.staging import stage
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import weight_bytes
@@ -48,7 +48,7 @@ def as_uploaded(
     except Refused as refusal:
         notes.append(f"not checked: {refusal}")
     graph = Graph(path, plan_for(device.engines("fp32")[0], "fp32", recipe))
-    verdict, cpu_nodes = Verdict(), ()
+    verdict, execution = Verdict(), Execution()
     if device.present:
         graph, predictor = load_fp32(path, model, recipe, device, folder)
         with closing(predictor):
@@ -57,7 +57,7 @@ def as_uploaded(
             except InvalidInput as error:
                 raise Refused(f"the samples run on the CPU, but not on {device.name}: {error}") from None
             if device.name != "cpu":
-                cpu_nodes = predictor.execution().cpu_nodes
+                execution = predictor.execution()
     tolerance = TOLERANCES["fp32"]
     if not verdict.holds(tolerance):
         notes.append(f"a second run, on {device.name}, differs from the CPU's: {verdict.describe(tolerance)}")
@@ -73,7 +73,7 @@ def as_uploaded(
         outputs=verdict.outputs,
         speedup=1.0,
         weight_bytes=weight_bytes(model),
-        cpu_nodes=cpu_nodes,
+        cpu_nodes=execution.cpu_nodes,
         notes=tuple(notes),
     )
     return graph, report

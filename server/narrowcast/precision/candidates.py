@@ -1,9 +1,11 @@
 """One way to make a variant: a precision and an engine, with any subset of its nodes lowered."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
+from narrowcast.errors import Refused
 from narrowcast.precision.cost import node_costs
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.lowering import emulate, lower
@@ -43,6 +45,9 @@ class Candidate:
         self._drafts = dict(list(self._drafts.items())[-3:])
         self._drafts[key] = draft or Draft(self.build(units, emulated), None if emulated else self.plan)
         return self._drafts[key]
+
+    def full(self) -> Draft:
+        return self.draft(frozenset(self.units))
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         return self.model
@@ -107,12 +112,12 @@ class HalfCandidate(Candidate):
 
     def needs_emulation(self) -> bool:
         if self._hidden is None:
-            device, full = self.shop.device, frozenset(self.units)
-            self._hidden = not (
-                device.present
-                and device.native(self.precision)
-                and self.precision in self.shop.lab.execution(self.draft(full)).precisions.values()
-            )
+            device, self._hidden = self.shop.device, True
+            if device.present and device.native(self.precision):
+                with suppress(Refused):
+                    self._hidden = (
+                        self.precision not in self.shop.lab.execution(self.full()).precisions.values()
+                    )
         return self._hidden
 
     def account(self, units: Units) -> tuple[dict[str, str], list[KeptNode]]:

@@ -61,7 +61,7 @@ def add_constant(graph: ir.Graph | None, name: str, data: Array | ir.TensorProto
     assert graph is not None
     tensor = ir.tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
     value = ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims), const_value=tensor
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
     )
     graph.register_initializer(value)
     return value

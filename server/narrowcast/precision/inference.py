@@ -5,6 +5,7 @@ Value names must be unique over all scopes.
 """
 
 import functools
+from collections.abc import Sequence
 
 import onnx
 import onnx.version_converter
@@ -31,7 +32,7 @@ def opset_of(model: ir.Model) -> int:
 def formal_types(node: ir.Node, schema: onnx.defs.OpSchema) -> tuple[list[str], list[str]]:
     """The type parameter ("T") or fixed type of each input and of each output."""
 
-    def spread(formals: list[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+    def spread(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
         return [formals[min(index, len(formals) - 1)].type_str for index in range(count)]
 
     return spread(schema.inputs, len(node.inputs)), spread(schema.outputs, len(node.outputs))

@@ -1,6 +1,5 @@
 """Loads drafts of a variant, on the device or in emulation, and measures them."""
 
-import functools
 import itertools
 import shutil
 import statistics
@@ -14,7 +13,7 @@ from tempfile import mkdtemp
 import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Execution, Graph, Predictor, RunPlan
-from narrowcast.engines.ort import reference
+from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.staging import stage
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import save_model
@@ -22,6 +21,8 @@ from narrowcast.precision.evidence import Row
 from narrowcast.precision.verdict import Tally, Verdict
 from narrowcast.tensors import Tensors
 
+# Fusions would swallow the casts that do the rounding.
+_EMULATION = RunPlan(engine=ONNXRUNTIME, optimize=False)
 _TIMED_SECONDS = 0.3
 _TURNS = (3, 100)  # at least, at most
 _RUNS_A_TURN = 3  # the first pays for the other predictor's use of the caches
@@ -43,9 +44,9 @@ def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
 class Lab:
     """Keeps the last `capacity` drafts loaded, in folders under `scratch`."""
 
-    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Graph], capacity: int) -> None:
+    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Predictor], capacity: int) -> None:
         self._device, self._scratch, self._capacity = device, scratch, capacity
-        self._fp32 = functools.cache(fp32)
+        self._fp32 = fp32  # loads it anew each time, since three models at once would take too much memory
         self._loaded: dict[Draft, tuple[Graph, Predictor]] = {}
 
     def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
@@ -61,7 +62,7 @@ class Lab:
         """Over the upload on the device's fp32 engine. Timed in turns, so that other load slows both."""
         predictor = self.load(draft)
         ratios: list[float] = []
-        with closing(self._device.load(self._fp32())) as fp32:
+        with closing(self._fp32()) as fp32:
             fp32.run(rows[0].feeds)
             predictor.run(_typed(rows[0].feeds, draft))
             end = time.perf_counter() + _TIMED_SECONDS
@@ -82,9 +83,9 @@ class Lab:
         folder = Path(mkdtemp(dir=self._scratch))
         try:
             if draft.plan is None:
-                graph = Graph(folder / "model.onnx", RunPlan(engine=""))
+                graph = Graph(folder / "model.onnx", _EMULATION)
                 save_model(draft.model, graph.path)
-                predictor = reference(graph.path)
+                predictor = CpuDevice().load(graph)
             else:
                 graph = stage(draft.model, self._device, draft.plan, folder)
                 predictor = self._device.load(graph)

@@ -6,7 +6,6 @@ Subgraphs keep their input and output types, so carried state and sequences stay
 
 from collections.abc import Collection
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -156,13 +155,10 @@ def _rounded(tensor: ir.TensorProtocol, half: Half, dtype: ir.DataType) -> ir.Te
     def convert() -> ir.TensorProtocol:
         array = tensor.numpy()
         with np.errstate(over="ignore"):
-            narrow = array.astype(half.numpy)
-        # To the nearest finite number: fp32's lowest, which masks use, is within bf16's rounding of its own.
-        info = ml_dtypes.finfo(half.numpy)
-        reach = float(info.max) / (1 - float(info.eps) / 2)
-        if max(array.max(initial=0), -array.min(initial=0)) > info.max:
-            edge = np.isinf(narrow) & (np.abs(array, dtype=np.float64) <= reach)
-            narrow = np.where(edge, np.copysign(float(info.max), array), narrow).astype(half.numpy)
+            narrow = array.astype(half.dtype.numpy())
+        if max(array.max(initial=0), -array.min(initial=0)) > half.largest:
+            edge = np.isinf(narrow) & (np.abs(array, dtype=np.float64) <= half.reach)
+            narrow = np.where(edge, np.copysign(half.largest, array), narrow).astype(narrow.dtype)
         return ir.Tensor(np.asarray(narrow.astype(dtype.numpy(), copy=False)), dtype)
 
-    return ir.LazyTensor(convert, dtype, ir.Shape(tensor.shape.dims))
+    return ir.LazyTensor(convert, dtype, ir.Shape(tensor.shape.numpy()))

@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -24,10 +23,6 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
     A huge constant, such as an attention mask's, also rules out the elementwise nodes that it flows
     through, whether or not the samples happened to select it.
     """
-    info = ml_dtypes.finfo(half.numpy)
-    largest, smallest = float(info.max), float(info.smallest_normal)
-    # Rounding may move any value by this much. Within it, the nearest finite number stands for a constant.
-    rounds_to_largest = largest / (1 - float(info.eps) / 2)
     peak_of = functools.cache(_constant_peak)
     carries: dict[ir.Value, str] = {}
     reasons: dict[str, str] = {}
@@ -37,22 +32,24 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
             if value is None or not is_fp32(value):
                 continue
             peak = peak_of(value)
-            huge = f"the constant {peak:.3g} is beyond {half.precision}" if peak > rounds_to_largest else ""
+            huge = f"the constant {peak:.3g} is beyond {half.precision}" if peak > half.reach else ""
             if huge := huge or carries.get(value, ""):
                 found.append(huge)
                 if op in _PASSES_ON and index not in _ABSORBS.get(op, ()):
                     carries.update(dict.fromkeys(node.outputs, huge))
-            elif 0 < peak < smallest * _HEADROOM and not _is_small_bias(value, index in _BIASES.get(op, ())):
+            elif 0 < peak < half.smallest * _HEADROOM and not _is_small_bias(
+                value, index in _BIASES.get(op, ())
+            ):
                 found.append(f"the constant {peak:.3g} is too small for {half.precision}")
         if op == "ConstantOfShape" and (fill := node.attributes.get_tensor("value")) is not None:
             peak = _peak(fill.numpy()) if is_fp32(node.outputs[0]) else 0
-            if peak > rounds_to_largest:
+            if peak > half.reach:
                 carries[node.outputs[0]] = f"the constant {peak:.3g} is beyond {half.precision}"
         for value in (*node.inputs, *node.outputs):
             low, high = peaks.get(str(value.name), (1, 1)) if value is not None else (1, 1)
-            if high * _HEADROOM > largest:
+            if high * _HEADROOM > half.largest:
                 found.append(f"its values reach {high:.3g} on the samples")
-            elif low < smallest * _HEADROOM:
+            elif low < half.smallest * _HEADROOM:
                 found.append(f"its values stay under {low:.3g} on some samples")
         if found:
             reasons[str(node.name)] = found[0]

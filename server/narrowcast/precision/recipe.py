@@ -78,7 +78,7 @@ def _words(options: Mapping[str, object], option: str) -> list[str]:
 def _shapes(options: Mapping[str, object]) -> dict[str, ShapeRange]:
     ranges = options.get("shapes")
     if not isinstance(ranges, Mapping):
-        ranges = {}
+        ranges = dict[str, str]()
         for word in _words(options, "shapes"):
             name, _, text = word.rpartition("=")
             if not name:

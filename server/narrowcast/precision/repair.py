@@ -13,11 +13,12 @@ from narrowcast.precision.verdict import Verdict
 
 # The share of each limit that the search may use. A result that fails on the held-out rows moves to the next.
 _MARGINS = (0.88, 0.72, 0.5)
-_MARGIN_FOR_FEW = 0.8
+_MARGINS_FOR_FEW = (0.8, 0.8)
 _HARM_ROWS = 16
 _HARM_INFERENCES = 800  # ranking takes as long as this many fp32 inferences...
 _HARM_SECONDS = (10.0, 120.0)  # ...within these bounds
-_CLOSE_ENOUGH = 0.02  # bisection ends when it could win back only this share of the arithmetic
+# Among many units, bisection ends once it could win back only this share of the arithmetic.
+_MANY_UNITS, _CLOSE_ENOUGH = 256, 0.02
 
 
 class OverTolerance(Refused):
@@ -38,69 +39,79 @@ def fit(candidate: Candidate) -> Fit:
     """Raises Refused with the measured error if nothing worth lowering can stay lowered."""
     shop = candidate.shop
     evidence, units = shop.evidence, frozenset(candidate.units)
-    rows = list(evidence.search)
     shop.progress(f"checking {candidate}")
-    unrepaired = _check(candidate, units, rows, _MARGIN_FOR_FEW if evidence.few else _MARGINS[0])[-1]
-    failed = unrepaired
-    for margin in (_MARGIN_FOR_FEW,) if evidence.few else _MARGINS:
+    # The search goes by the judges that can fail. A device that hides the rounding joins them once it has.
+    emulation = [True] if candidate.needs_emulation() else []
+    final = emulation + [False] * shop.device.present
+    search = _Search(candidate, list(evidence.search), emulation or final)
+    margins = _MARGINS_FOR_FEW if evidence.few else _MARGINS
+    unrepaired = failed = search.check(units, margins[0])[-1]
+    for margin in margins:
         if not failed.holds(shop.tolerance, margin):
-            units = _repair(candidate, units, rows, margin, failed)
-        verdicts = _check(candidate, units, evidence.held_out, 1.0)
-        if verdicts[-1].holds(shop.tolerance, 1.0):
+            units = search.repair(units, margin, failed)
+        verdicts = _Search(candidate, evidence.held_out, final).check(units, 1.0)
+        failed = verdicts[-1]
+        if failed.holds(shop.tolerance, 1.0):
             candidate.lifted = frozenset(candidate.units) - units
-            steered = len(rows) - len(evidence.search)
+            steered = len(search.rows) - len(evidence.search)
             return Fit(candidate, units, candidate.draft(units), verdicts, unrepaired, steered)
         # The search has not seen what goes wrong here, so the worst of these rows join it.
-        failed = verdicts[-1]
         worst = _worst_first(evidence.held_out, failed)[: max(1, len(evidence.held_out) // 8)]
-        rows = worst + [row for row in rows if not any(row is other for other in worst)]
-    raise _refusal(candidate, failed, "repairs did not hold on the samples kept out of the search")
+        rows = worst + [row for row in search.rows if not any(row is other for other in worst)]
+        search = _Search(candidate, rows, search.judges if failed.emulated else final, again=True)
+    raise _refusal(candidate, failed, "no repair held on the samples kept out of the search")
 
 
-def _check(candidate: Candidate, units: Units, rows: Sequence[Row], margin: float) -> list[Verdict]:
-    """Ends at the first verdict that fails."""
-    shop, verdicts = candidate.shop, []
-    if candidate.needs_emulation():
-        verdicts.append(shop.lab.measure(candidate.draft(units, emulated=True), rows))
-    if shop.device.present and all(verdict.holds(shop.tolerance, margin) for verdict in verdicts):
-        verdicts.append(shop.lab.measure(candidate.draft(units), rows))
-    return verdicts
+@dataclass(frozen=True)
+class _Search:
+    candidate: Candidate
+    rows: list[Row]
+    judges: list[bool]  # for each, whether it is the emulation or the device
+    again: bool = False  # after a failure on held-out rows, the worst of which come first
+
+    def check(self, units: Units, margin: float) -> list[Verdict]:
+        """Ends at the first verdict that fails."""
+        shop, verdicts = self.candidate.shop, []
+        for emulated in self.judges:
+            verdicts.append(shop.lab.measure(self.candidate.draft(units, emulated=emulated), self.rows))
+            if not verdicts[-1].holds(shop.tolerance, margin):
+                break
+        return verdicts
+
+    def repair(self, units: Units, margin: float, failed: Verdict) -> Units:
+        """Lifts the fewest of `units` that it can, in order of harm for each unit of arithmetic."""
+        candidate, shop = self.candidate, self.candidate.shop
+        if not units:
+            raise _refusal(candidate, failed, "there is no node to lift")
+        floor = self.check(frozenset(), margin)[-1]
+        if not floor.holds(shop.tolerance, margin):
+            raise _refusal(candidate, floor, f"that is with no node in {candidate.precision}")
+        rows = self.rows if self.again else _worst_first(self.rows, failed)
+        order = _ranked(candidate, units, rows, failed, again=self.again)
+        too_few, enough = 0, len(order)
+        while enough - too_few > 1:
+            small = len(order) > _MANY_UNITS and candidate.share(order[too_few:enough]) < _CLOSE_ENOUGH
+            if small and candidate.core.intersection(order[enough:]):
+                break
+            count = (too_few + enough) // 2
+            shop.progress(f"repairing {candidate}: trying with {count} of {len(order)} nodes lifted")
+            if self.check(frozenset(order[count:]), margin)[-1].holds(shop.tolerance, margin):
+                enough = count
+            else:
+                too_few = count
+        if not candidate.core.intersection(order[enough:]):
+            raise _refusal(candidate, failed, "repair would leave nothing lowered")
+        return frozenset(order[enough:])
 
 
-def _repair(candidate: Candidate, units: Units, rows: list[Row], margin: float, failed: Verdict) -> Units:
-    """Lifts the fewest of `units` that it can, in order of harm for each unit of arithmetic."""
-    shop = candidate.shop
-    if not units:
-        raise _refusal(candidate, failed, "there is no node to lift")
-    floor = _check(candidate, frozenset(), rows, margin)[-1]
-    if not floor.holds(shop.tolerance, margin):
-        raise _refusal(candidate, floor, f"that is with no node in {candidate.precision}")
-    first_round = len(rows) == len(shop.evidence.search)
-    order = _ranked(
-        candidate, units, _worst_first(rows, failed) if first_round else rows, failed, first_round
-    )
-    too_few, enough = 0, len(order)
-    while enough - too_few > 1:
-        gain = candidate.share(order[too_few:enough])
-        if gain < _CLOSE_ENOUGH and candidate.core.intersection(order[enough:]) and len(order) > 64:
-            break
-        count = (too_few + enough) // 2
-        shop.progress(f"repairing {candidate}: trying with {count} of {len(order)} nodes lifted")
-        if _check(candidate, frozenset(order[count:]), rows, margin)[-1].holds(shop.tolerance, margin):
-            enough = count
-        else:
-            too_few = count
-    if not candidate.core.intersection(order[enough:]):
-        raise _refusal(candidate, failed, "repair would leave nothing lowered")
-    return frozenset(order[enough:])
-
-
-def _ranked(candidate: Candidate, units: Units, rows: list[Row], failed: Verdict, reuse: bool) -> list[str]:
+def _ranked(
+    candidate: Candidate, units: Units, rows: list[Row], failed: Verdict, *, again: bool
+) -> list[str]:
     """`rows` start with the worst. A later round measures again only for a kind of failure that is new."""
     shop = candidate.shop
     key = (candidate.precision, *candidate.units)
     broken = bool(failed.failure) or failed.distance(shop.tolerance) > 2
-    if key not in shop.harms or (broken and not reuse):
+    if key not in shop.harms or (broken and again):
         rest = rows[_HARM_ROWS // 8 :]  # the worst find an overflow, and a spread of the others the rest
         probes = rows[: _HARM_ROWS // 8] + rest[:: max(1, len(rest) // _HARM_ROWS)][:_HARM_ROWS]
         seconds = min(max(_HARM_INFERENCES * shop.evidence.seconds, _HARM_SECONDS[0]), _HARM_SECONDS[1])

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from narrowcast.engines.base import Device, Graph
+from narrowcast.engines.base import Device, Graph, Predictor
 from narrowcast.errors import Refused
 from narrowcast.graph.files import load_model, weight_bytes
 from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
@@ -126,10 +126,8 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
     order.progress("running the samples in fp32")
     evidence = gather(order.path, samples, min(max(int(work / arithmetic), least), most), calibrate=calibrate)
 
-    def fp32() -> Graph:
-        graph, predictor = load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")
-        predictor.close()
-        return graph
+    def fp32() -> Predictor:
+        return load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")[1]
 
     lab = Lab(order.device, scratch, fp32, capacity=1 if weight_bytes(model) > _LARGE_BYTES else 2)
     return Workshop(

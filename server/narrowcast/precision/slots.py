@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.walk import subgraphs
@@ -17,12 +15,22 @@ class Half(NamedTuple):
     precision: str
     name: str  # as schemas and devices spell it
     dtype: ir.DataType
-    numpy: np.dtype[np.generic]
+    bits: int  # of precision
+    largest: float
+    smallest: float  # of the normal numbers
+
+    @property
+    def reach(self) -> float:
+        """Rounding may move any value by 2**-bits of itself, so up to here `largest` is a fair rounding.
+
+        That matters for fp32's lowest number, which masks use, and which bf16 misses by less than that.
+        """
+        return self.largest / (1 - 2.0**-self.bits)
 
 
 HALVES = {
-    "fp16": Half("fp16", "float16", ir.DataType.FLOAT16, np.dtype(np.float16)),
-    "bf16": Half("bf16", "bfloat16", ir.DataType.BFLOAT16, np.dtype(ml_dtypes.bfloat16)),
+    "fp16": Half("fp16", "float16", ir.DataType.FLOAT16, 11, (2 - 2.0**-10) * 2.0**15, 2.0**-14),
+    "bf16": Half("bf16", "bfloat16", ir.DataType.BFLOAT16, 8, (2 - 2.0**-7) * 2.0**127, 2.0**-126),
 }
 
 # Their schemas allow a mix of float types, but their kernels want one.

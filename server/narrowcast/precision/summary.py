@@ -46,9 +46,9 @@ def _on_the_graph(found: Fit, lowered: dict[str, str], widened: bool) -> Iterato
     if candidate.precision != "fp32" and not lowered:
         yield "the recipe's lists keep every node in fp32"
     elif candidate.precision != "fp32" and widened:
-        yield f"{candidate.plan.engine} on this {shop.device.name} widens {candidate.mixture} to fp32: no speed is gained"
+        yield f"on this {shop.device.name}, {candidate.plan.engine} widens {candidate.mixture} to fp32 again"
     if candidate.mixture != candidate.precision:
-        yield f"{candidate.share(found.units):.0%} of the arithmetic is int8, of a mixture of {candidate.mixture}"
+        yield f"a mixture of {candidate.mixture}: {candidate.share(found.units):.0%} of the arithmetic is int8"
     if lifted := len(candidate.units) - len(found.units):
         yield (
             f"repair lifted {lifted} of {len(candidate.units)} nodes; "
@@ -71,5 +71,5 @@ def _on_the_check(found: Fit) -> Iterator[str]:
             "so the errors say little of other inputs"
         )
     if found.steered:
-        yield f"a first result failed on the held-out rows, so the worst {found.steered} of them joined the search"
+        yield f"a first result failed on the held-out rows, so {found.steered} of them joined the search"
     yield from evidence.notes

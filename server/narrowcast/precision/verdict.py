@@ -129,7 +129,7 @@ class _OutputTally:
         )
 
     def likely_at_most(self) -> float:
-        """The error is a ratio of two sums over requests, whose spread says how far other requests' may be."""
+        """The error is a ratio of sums over requests, whose spread says how far others' may lie."""
         difference, size = np.reshape(self._requests, (-1, 2)).T
         if not size.sum() or not np.isfinite(difference).all():
             return self._error(difference.sum(), size.sum())

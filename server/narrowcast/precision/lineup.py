@@ -1,0 +1,97 @@
+"""The candidates that a device offers for each precision."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from narrowcast.engines.base import Device
+from narrowcast.errors import Refused
+from narrowcast.precision.candidates import Candidate, HalfCandidate
+from narrowcast.precision.int8 import Quantizer
+from narrowcast.precision.observe import observe
+from narrowcast.precision.op_lists import OpLists
+from narrowcast.precision.opsets import with_best_opset
+from narrowcast.precision.quantized import Int8Candidate
+from narrowcast.precision.slots import HALVES, Half
+from narrowcast.precision.workshop import Workshop
+
+_WORTH_FUSING = 2_000_000  # multiply-adds; below this, timing would tell only of overheads
+
+
+def native_engines(device: Device, precision: str) -> Sequence[str]:
+    try:
+        return device.engines(precision) if device.native(precision) else ()
+    except Refused:
+        return ()
+
+
+def native_halves(device: Device) -> list[Half]:
+    return [half for half in HALVES.values() if native_engines(device, half.precision)]
+
+
+class Lineup:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._ready: dict[Half, tuple[ir.Model, dict[str, tuple[float, float]]]] = {}
+
+    def other_fp32(self) -> list[Candidate]:
+        """fp32 on the engines that the device keeps for lower precisions."""
+        device = self._shop.device
+        offered = (engine for one in ("fp32", "int8", *HALVES) for engine in native_engines(device, one))
+        usual = device.engines("fp32")[0]
+        return [Candidate(self._shop, "fp32", engine) for engine in dict.fromkeys(offered) if engine != usual]
+
+    def half(self, half: Half, engine: str) -> list[HalfCandidate]:
+        """With norms in fp32, and then, where the hardware could gain by it, with the engine's fused ones."""
+        shop = self._shop
+        model, peaks = self._ready_for(half)
+        styles = [HalfCandidate(shop, half, engine, model, peaks)]
+        if shop.device.present and shop.device.native(half.precision) and shop.arithmetic >= _WORTH_FUSING:
+            fused = HalfCandidate(shop, half, engine, model, peaks, fused=True)
+            if fused.placement.nodes != styles[0].placement.nodes:
+                styles.append(fused)
+        return styles
+
+    def int8(self, settled: dict[str, HalfCandidate]) -> list[Candidate]:
+        """On each engine, and mixed with a 16-bit type on that type's best engine.
+
+        `settled` has the 16-bit candidates that are already repaired. Raises Refused with the cause.
+        """
+        shop, device = self._shop, self._shop.device
+        engines = device.engines("int8")
+        rests: dict[str, HalfCandidate] = {}
+        for half in native_halves(device)[:1] if device.present else ():
+            if (engine := device.engines(half.precision)[0]) in engines:
+                rests[engine] = settled.get(half.precision) or self.half(half, engine)[-1]
+        shop.progress("calibrating int8")
+        model = next((rest.model for rest in rests.values()), shop.model)  # at the opset that a mixture needs
+        feeds = shop.evidence.calibration
+        quantizer = Quantizer(model, feeds, generated=shop.generated, device=device, engine=engines[0])
+        shapes = observe(quantizer.model, feeds, shop.scratch).shapes
+        candidates: list[Candidate] = []
+        for engine in engines:
+            for rest in dict.fromkeys((None, rests.get(engine))):
+                candidates.append(Int8Candidate(shop, quantizer.for_engine(engine), engine, shapes, rest))
+        if not candidates[0].units:
+            raise nothing_to_lower("int8", (node.reason for node in candidates[0].account(frozenset())[1]))
+        return candidates
+
+    def _ready_for(self, half: Half) -> tuple[ir.Model, dict[str, tuple[float, float]]]:
+        shop = self._shop
+        if half not in self._ready:
+            model = with_best_opset(shop.model, half, OpLists.of(shop.recipe), shop.device)
+            peaks = {}
+            if half.precision == "fp16":  # bf16 has fp32's range
+                shop.progress("measuring the range of each tensor")
+                peaks = observe(
+                    model, [row.feeds for row in shop.evidence.search], shop.scratch, peaks=True
+                ).peaks
+            self._ready[half] = model, peaks
+        return self._ready[half]
+
+
+def nothing_to_lower(precision: str, reasons: Iterable[str]) -> Refused:
+    causes = "; ".join(reason for reason, _ in Counter(reasons).most_common(3))
+    cause = f"its nodes stay as they are ({causes})" if causes else "it has no such arithmetic in fp32"
+    return Refused(f"nothing in this model can be {precision}: {cause}")
