@@ -46,9 +46,30 @@ programs: .cache/programs/installed
 .cache/programs/installed:
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
-		docker-compose kubernetes-helm minio-server nginx
+		docker-compose kubernetes-helm minio-server nginx strace
 	mkdir -p $(@D)/apt/partial
 	cd $(@D)/apt && $(APT) update && $(APT) download prometheus && dpkg-deb --extract prometheus_*.deb .
 	mv $(@D)/apt/usr/bin/* $(@D)/bin/
 	rm -rf $(@D)/apt
 	touch $@
+
+# The heavy stock clients, and every ONNX node test through a server. Needs micromamba and x86-64 Linux.
+.PHONY: interop
+interop: $(INSTALLED) .cache/interop/installed
+	$(BIN)/pytest --override-ini addopts=--import-mode=importlib tests/interop
+
+# KServe and tritonclient need different protobuf releases. perf_analyzer needs glibc 2.38, so it gets its own.
+.cache/interop/installed:
+	rm -rf $(@D)
+	$(PYTHON) -m venv $(@D)/kserve
+	$(@D)/kserve/bin/pip install --quiet kserve==0.21.0
+	$(@D)/kserve/bin/pip install --quiet --no-deps --platform manylinux_2_38_x86_64 --target $(@D)/perf \
+		perf-analyzer==2.60.0
+	micromamba create --yes --quiet --prefix $(abspath $(@D))/tools --override-channels --channel conda-forge \
+		grpcurl sysroot_linux-64=2.39 libstdcxx zlib
+	touch $@
+
+# The endurance tests at full length: about 20 minutes.
+.PHONY: soak
+soak: $(INSTALLED)
+	SOAK=1 $(BIN)/pytest --capture=no tests/operations/test_endurance.py

@@ -38,8 +38,7 @@ class Access:
         """`authorization` is the header's value. The admin token opens everything."""
         if self.is_open(right):
             return
-        scheme, _, token = authorization.partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
+        token = _token(authorization)
         is_admin, may_infer = _matches(token, self._admin), _matches(token, self._infer)
         if is_admin or (may_infer and right is Right.INFER):
             return
@@ -51,6 +50,16 @@ class Access:
         needed = "the admin token" if right is Right.ADMIN else "a token"
         problem = "the token is wrong" if token else f"this call needs {needed}"
         raise Unauthenticated(f"{problem}; send it as `authorization: Bearer TOKEN` (--token)")
+
+    def knows(self, authorization: str) -> bool:
+        """Whether the header carries one of the tokens."""
+        token = _token(authorization)
+        return _matches(token, self._admin) or _matches(token, self._infer)
+
+
+def _token(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def _matches(given: str, secret: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Listening sockets."""
 
+import resource
 import socket
 
 from narrowcast.errors import InvalidInput, Unavailable
@@ -28,3 +29,10 @@ def listen(purpose: str, host: str, port: int) -> socket.socket:
         raise Unavailable(
             f"cannot listen for {purpose} on {join_address(address, port)}: {error.strerror}"
         ) from None
+
+
+def allow_open_files(count: int) -> None:
+    """The usual soft limit of 1024 would be reached long before the limit on connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -1,7 +1,10 @@
 """One server process: the registry behind all its ports."""
 
 from narrowcast.api.access import Access
-from narrowcast.api.ports import join_address, listen, resolve
+from narrowcast.api.http.app import make_app
+from narrowcast.api.http.server import HttpServer
+from narrowcast.api.ports import allow_open_files, join_address, listen, resolve
+from narrowcast.api.protocol import Protocol
 from narrowcast.api.rpc.server import RpcServer
 from narrowcast.api.scrape import ScrapeServer
 from narrowcast.memory import keep_large_buffers
@@ -15,25 +18,33 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         keep_large_buffers()
+        allow_open_files(3 * settings.max_connections + 4096)
         self._settings = settings
         host = resolve(settings.host)[1]
         # A busy port is told before the store is made or a device is opened.
         listen("gRPC", host, settings.grpc_port).close()
+        web = listen("HTTP", host, settings.http_port)
         scrapes = listen("metrics", host, settings.metrics_port)
 
         self.access = Access(settings)
         self.registry = Registry(settings)
         GpuCollector(self.registry.catalog.pools.device.usage)
-        self._rpc = RpcServer(self.registry, self.access, settings)
+        protocol = Protocol(self.registry, settings)
+        self._http = HttpServer(web, make_app(protocol, self.access, settings), settings)
+        self._rpc = RpcServer(protocol, self.access, settings)
         ScrapeServer(scrapes, self.registry)
         self._rpc.start()
+        self._http.start()
         self.addresses = {
             "grpc": join_address(host, self._rpc.port),
+            "http": join_address(host, web.getsockname()[1]),
             "metrics": join_address(host, scrapes.getsockname()[1]),
         }
 
     def stop(self) -> None:
         """Turns unready, then lets the calls under way finish, for up to the drain timeout."""
         self.registry.stop()
-        self._rpc.stop(self._settings.drain_timeout).wait()
+        drained = self._rpc.stop(self._settings.drain_timeout)
+        self._http.stop()
+        drained.wait()
         self.registry.close()

@@ -1,8 +1,6 @@
 """Routes each gRPC call: admission and auth before its message is read, then errors to status codes."""
 
-import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import grpc
@@ -11,20 +9,13 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from narrowcast.api.access import Access, Right
-from narrowcast.api.rpc.lanes import Lane
-from narrowcast.errors import Cancelled, Exhausted, InvalidInput, NarrowcastError, Unsupported
+from narrowcast.api.calls import Policy, explained
+from narrowcast.api.lanes import Lane
+from narrowcast.errors import Cancelled, InvalidInput, NarrowcastError, Unsupported
 from narrowcast.metrics import UNROUTED
-
-_log = logging.getLogger(__name__)
 
 # Clients drop a status that overflows their metadata limit, and a byte may take three there.
 _DETAIL_BYTES = 2400
-
-
-@dataclass(frozen=True)
-class Policy:
-    right: Right
-    lane: Lane
 
 
 class Dispatcher(grpc.GenericRpcHandler):
@@ -56,8 +47,7 @@ class Dispatcher(grpc.GenericRpcHandler):
             handler, lane, right = self._routes[call.method]
             if right:
                 self._access.check(right, str(dict(call.invocation_metadata).get("authorization", "")))
-            if lane.full:
-                raise Exhausted(f"the server is at its limit of {lane.limit} {lane.name} calls at once")
+            lane.admit()
         except NarrowcastError as error:
             UNROUTED.labels(error.code).inc()
             return _refusal(error.with_traceback(None))
@@ -110,8 +100,6 @@ def _refusal(error: NarrowcastError) -> "grpc.RpcMethodHandler[Any, Any]":
 def _abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:
     if isinstance(error, grpc.RpcError):  # reading from a caller that has gone
         error = Cancelled("the caller went away")
-    if not isinstance(error, NarrowcastError):
-        _log.error("a call failed", exc_info=error)
-        error = NarrowcastError("internal error; see the server's log")
+    error = explained(error)
     details = str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
     context.abort(grpc.StatusCode[error.code], details)

@@ -1,9 +1,10 @@
 """ModelInfer messages to requests, and responses to the bytes of ModelInfer messages."""
 
 import functools
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from narrowcast.api.budget import Hold
+from narrowcast.api.inference import REGION, Inference, Parameters, Shared, Wishes, apply_parameters, raw
 from narrowcast.errors import InvalidInput
 from narrowcast.serving.request import Request, Response
 from narrowcast.tensors import Array
@@ -14,70 +15,89 @@ from narrowcast_client.protos.inference_pb2 import InferParameter, ModelInferReq
 _ID, _RAW_OUTPUT, _STREAM_RESPONSE = b"\x1a", b"\x32", b"\x12"
 
 
-def read_request(message: ModelInferRequest, deadline: float | None) -> Request:
-    request = Request(message.model_name, _inputs(message), message.model_version, deadline=deadline)
-    if message.outputs:
-        request.outputs = [output.name for output in message.outputs]
-    if parameters := message.parameters:
-        if "precision" in parameters:
-            if not parameters["precision"].HasField("string_param"):
-                raise InvalidInput("the parameter 'precision' must be a string")
-            request.precision = parameters["precision"].string_param
-        if "priority" in parameters:
-            request.priority = _count("priority", parameters["priority"])
-        if "timeout" in parameters and (microseconds := _count("timeout", parameters["timeout"])):
-            own = time.monotonic() + microseconds / 1e6
-            request.deadline = own if deadline is None else min(deadline, own)
-    return request
+def read_request(
+    message: ModelInferRequest, deadline: float | None, inference: Inference
+) -> tuple[Request, Wishes | None]:
+    request = Request(
+        message.model_name, _inputs(message, inference), message.model_version, deadline=deadline
+    )
+    if message.parameters:
+        apply_parameters(request, _plain(message.parameters))
+    if outputs := message.outputs:
+        request.outputs = [output.name for output in outputs]
+        if special := {output.name: _plain(output.parameters) for output in outputs if output.parameters}:
+            return request, inference.wishes(special)
+    return request, None
 
 
-def write_response(response: Response, request_id: str, in_stream: bool = False) -> bytes:
+def write_response(response: Response, request_id: str, shared: Shared | None, in_stream: bool) -> bytes:
     """Fields may follow each other in any order, so tensors go after a cached head and are copied once."""
     arrays = response.outputs
     layout = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
-    parts: list[bytes | memoryview] = [
-        _head(response.model, response.version, response.precision, response.fallback, layout)
-    ]
+    head = _head(response.model, response.version, response.precision, response.fallback, layout, in_stream)
+    parts: list[bytes | memoryview] = [_with_regions(head, shared) if shared else head]
     if request_id:
         encoded = request_id.encode()
         parts += (_ID, _varint(len(encoded)), encoded)
-    for array in arrays.values():
-        raw = _raw(array)
-        parts += (_RAW_OUTPUT, _varint(len(raw)), raw)
+    for name, array in arrays.items():
+        data = b"" if shared and name in shared else raw(array)  # clients find an output's bytes by position
+        parts += (_RAW_OUTPUT, _varint(len(data)), data)
     if in_stream:
         parts[:0] = (_STREAM_RESPONSE, _varint(sum(map(len, parts))))
     return b"".join(parts)
 
 
-def _inputs(message: ModelInferRequest) -> Iterator[tuple[str, Array]]:
-    tensors, raw = message.inputs, message.raw_input_contents
-    if not raw:
-        for tensor in tensors:
-            yield (
-                tensor.name,
-                codec.decode_contents(tensor.name, tensor.datatype, tensor.shape, tensor.contents),
-            )
+def _inputs(message: ModelInferRequest, inference: Inference) -> Iterator[tuple[str, Array]]:
+    tensors, blobs = message.inputs, message.raw_input_contents
+    if len(blobs) != len(tensors):
+        yield from _other_inputs(message, inference)
         return
-    for tensor in tensors:
-        if tensor.HasField("contents") and tensor.contents.ListFields():
-            raise InvalidInput(
-                f"input {tensor.name!r} has typed contents beside raw_input_contents; use one form"
-            )
-    if len(raw) != len(tensors):
-        names = [tensor.name for tensor in tensors]
-        raise InvalidInput(f"raw_input_contents has {len(raw)} entries; expected one for each of {names}")
-    for tensor, data in zip(tensors, raw, strict=True):
+    for tensor, data in zip(tensors, blobs, strict=True):
+        if tensor.HasField("contents"):
+            _refuse_contents(tensor, "raw_input_contents")
         name = tensor.name
         yield name, codec.decode(name, tensor.datatype, tensor.shape, data)
 
 
-def _count(name: str, parameter: InferParameter) -> int:
-    if (
-        parameter.WhichOneof("parameter_choice") not in ("int64_param", "uint64_param")
-        or parameter.int64_param < 0
-    ):
-        raise InvalidInput(f"the parameter {name!r} must be an integer, 0 or more")
-    return parameter.int64_param or parameter.uint64_param
+def _other_inputs(message: ModelInferRequest, inference: Inference) -> Iterator[tuple[str, Array]]:
+    """Where some are typed, or in shared memory."""
+    blobs = message.raw_input_contents
+    carried = [tensor for tensor in message.inputs if REGION not in tensor.parameters]
+    for tensor in carried if blobs else ():
+        _refuse_contents(tensor, "raw_input_contents")
+    if blobs and len(blobs) != len(carried):
+        names = [tensor.name for tensor in carried]
+        raise InvalidInput(f"raw_input_contents has {len(blobs)} entries; expected one for each of {names}")
+    remaining = iter(blobs)
+    with Hold(inference.budget) as hold:  # from then on, the queue counts them
+        for tensor in message.inputs:
+            described = tensor.name, tensor.datatype, tensor.shape
+            if REGION in tensor.parameters:
+                _refuse_contents(tensor, REGION)
+                yield tensor.name, inference.shared_input(*described, _plain(tensor.parameters), hold)
+            elif blobs:
+                yield tensor.name, codec.decode(*described, next(remaining))
+            else:
+                yield tensor.name, codec.decode_contents(*described, tensor.contents)
+
+
+def _refuse_contents(tensor: ModelInferRequest.InferInputTensor, other: str) -> None:
+    if tensor.contents.ListFields():
+        raise InvalidInput(f"input {tensor.name!r} has typed contents beside {other}; use one form")
+
+
+def _plain(parameters: Mapping[str, InferParameter]) -> Parameters:
+    return {name: value for name, parameter in parameters.items() for _, value in parameter.ListFields()}
+
+
+def _with_regions(head: bytes, shared: Shared) -> bytes:
+    message = ModelInferResponse.FromString(head)
+    for output in message.outputs:
+        for name, value in shared.get(output.name, {}).items():
+            setattr(
+                output.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value
+            )
+    return message.SerializeToString()
 
 
 @functools.lru_cache(4096)
@@ -87,20 +107,17 @@ def _head(
     precision: str,
     fallback: str,
     layout: tuple[tuple[str, str, tuple[int, ...]], ...],
+    in_stream: bool,
 ) -> bytes:
     head = ModelInferResponse(model_name=model, model_version=version)
     head.parameters["precision"].string_param = precision
     if fallback:
         head.parameters["fallback"].string_param = fallback
+    if in_stream:  # Triton's streaming clients count answers by it
+        head.parameters["triton_final_response"].bool_param = True
     for name, dtype, shape in layout:
         head.outputs.add(name=name, datatype=codec.datatype_of(dtype), shape=shape)
     return head.SerializeToString()
-
-
-def _raw(array: Array) -> bytes | memoryview:
-    if array.nbytes > 4096 and array.flags.c_contiguous and not array.dtype.hasobject:
-        return array.reshape(-1).view("u1").data
-    return codec.encode(array)
 
 
 @functools.lru_cache(4096)

@@ -8,16 +8,15 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 
-from narrowcast.api.access import Access, Right
+from narrowcast.api.access import Access
+from narrowcast.api.calls import policies
 from narrowcast.api.ports import join_address, listen
-from narrowcast.api.rpc.dispatch import Dispatcher, Policy
+from narrowcast.api.protocol import Protocol
+from narrowcast.api.rpc.dispatch import Dispatcher
 from narrowcast.api.rpc.health import HealthService
 from narrowcast.api.rpc.inference import InferenceService
-from narrowcast.api.rpc.lanes import Lane
 from narrowcast.api.rpc.registry import RegistryService
 from narrowcast.errors import Unavailable
-from narrowcast.registry.registry import Registry
-from narrowcast.registry.router import MAX_WAITING
 from narrowcast.settings import Settings
 from narrowcast_client.protos import POOL, inference_pb2, registry_pb2
 
@@ -25,7 +24,7 @@ _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"  # the same on the wire a
 
 
 class RpcServer:
-    def __init__(self, registry: Registry, access: Access, settings: Settings) -> None:
+    def __init__(self, protocol: Protocol, access: Access, settings: Settings) -> None:
         options = [
             ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
             ("grpc.max_receive_message_length", settings.max_message_size),
@@ -37,7 +36,7 @@ class RpcServer:
             ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ]
         refusals = ThreadPoolExecutor(2, "refusal")  # every admitted call runs in a lane instead
-        self._server = grpc.server(refusals, [_dispatcher(registry, access, settings)], options=options)
+        self._server = grpc.server(refusals, [_dispatcher(protocol, access, settings)], options=options)
 
         with listen("gRPC", settings.host, settings.grpc_port) as probe:  # grpcio hides why a bind fails
             address = join_address(probe.getsockname()[0], settings.grpc_port)
@@ -60,29 +59,14 @@ class RpcServer:
         return self._server.stop(grace)
 
 
-def _dispatcher(registry: Registry, access: Access, settings: Settings) -> Dispatcher:
-    # There is room for a full queue and all waiters, and still for callers of other models.
-    infer = Policy(Right.INFER, Lane("inference", settings.max_queue + MAX_WAITING + 256))
-    stream = Policy(Right.INFER, Lane("streaming", 256))
-    read = Policy(Right.INFER, Lane("metadata", 256))
-    change = Policy(Right.ADMIN, Lane("registry", 32))
-    health = Policy(Right.NONE, Lane("health", 256))
-    policies = {
-        "ModelInfer": infer,
-        "ModelStreamInfer": stream,
-        "Watch": Policy(Right.NONE, Lane("health watch", 256)),
-        **dict.fromkeys(("Check", "ServerLive", "ServerReady"), health),
-        **dict.fromkeys(("Upload", "Load", "Unload", "Promote", "Delete"), change),
-        **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), change),
-    }
-
-    def policy(method: str) -> Policy:
-        return policies.get(method, read)
-
+def _dispatcher(protocol: Protocol, access: Access, settings: Settings) -> Dispatcher:
+    policy = policies(settings)
     services = {
-        inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]: InferenceService(registry),
-        registry_pb2.DESCRIPTOR.services_by_name["Registry"]: RegistryService(registry),
-        health_pb2.DESCRIPTOR.services_by_name["Health"]: HealthService(registry),
+        inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]: InferenceService(
+            protocol, settings
+        ),
+        registry_pb2.DESCRIPTOR.services_by_name["Registry"]: RegistryService(protocol.registry),
+        health_pb2.DESCRIPTOR.services_by_name["Health"]: HealthService(protocol.registry),
     }
     for standard in (health_pb2, reflection_pb2):
         POOL.AddSerializedFile(standard.DESCRIPTOR.serialized_pb)

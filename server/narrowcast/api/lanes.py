@@ -1,4 +1,4 @@
-"""Threads for gRPC calls. Each kind of call has its own, so that one kind cannot starve another."""
+"""Threads for calls. Each kind of call has its own, so that one kind cannot starve another."""
 
 import logging
 import threading
@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from narrowcast.errors import Exhausted
+
 _log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 30
@@ -14,9 +16,9 @@ _Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class Lane(ThreadPoolExecutor):
-    """Gives each call a thread at once, and so has no queue: the dispatcher asks `full` first.
+    """Gives each call a thread at once, and so has no queue: a transport calls `admit` first.
 
-    Only grpcio's polling thread submits. It accepts nothing but a ThreadPoolExecutor, hence the base class.
+    Only one thread may submit. grpcio accepts nothing but a ThreadPoolExecutor, hence the base class.
     """
 
     def __init__(self, name: str, limit: int) -> None:
@@ -25,9 +27,9 @@ class Lane(ThreadPoolExecutor):
         self._inboxes: set[SimpleQueue[_Task]] = set()
         self._idle: list[SimpleQueue[_Task]] = []  # the latest to finish goes first: its caches are warm
 
-    @property
-    def full(self) -> bool:
-        return not self._idle and len(self._inboxes) >= self.limit
+    def admit(self) -> None:
+        if not self._idle and len(self._inboxes) >= self.limit:
+            raise Exhausted(f"the server is at its limit of {self.limit} {self.name} calls at once")
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **_: Any) -> Future[Any]:
         try:
