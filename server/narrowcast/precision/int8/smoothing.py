@@ -1,0 +1,97 @@
+"""Chooses how the input rows of matrix products are brought to 8 bits.
+
+A row has one scale, so a few large channels leave the rest little resolution. Dividing those channels, and
+multiplying their weights, shares the loss between the two (SmoothQuant: Xiao et al., 2022). Whatever is
+chosen here, the scale is taken from each row as it comes, so no input is ever clipped.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.precision.int8.rounding import steps
+from narrowcast.tensors import Array
+
+MIDDLE = 128
+LEAST_SCALE = np.float32(1e-36)  # for a row of zeros
+_ZEROS = (MIDDLE, 96, 64, 32, 16)  # after GELU or ReLU, few codes are needed below zero
+_STRENGTHS = (0.3, 0.5, 0.7, 0.9)
+_MIN_ROWS, _TRIAL_ROWS, _TRIAL_COLUMNS = 16, 512, 128
+_LOUD = 2  # times the median row's length
+# Shares of the noise's power: what is left of the weights' once rounding is compensated, and of all of it
+# where smoothing pays for the pass that it may take.
+_AFTER_COMPENSATION, _WORTH_A_PASS = 0.4, 0.85
+
+
+@dataclass(frozen=True, eq=False)
+class RowFormat:
+    """A row x is coded as (x - centre) / spread, over its own scale, plus `zero`."""
+
+    zero: int = MIDDLE
+    spread: Array | None = None
+    centre: Array | None = None
+
+    def smooth(self, rows: Array) -> Array:
+        rows = rows if self.centre is None else rows - self.centre
+        return rows if self.spread is None else rows / self.spread
+
+    def absorb(self, matrices: Array) -> Array:
+        return matrices if self.spread is None else matrices * self.spread[:, None]
+
+    def rounded(self, smoothed: Array) -> Array:
+        scales = _row_scales(smoothed.min(axis=1), smoothed.max(axis=1), self.zero)[:, None]
+        return np.asarray(np.rint(smoothed / scales) * scales)
+
+
+def evened(rows: Array) -> Array:
+    """Turns loud rows down to a usual length, so that nothing is fitted to them alone."""
+    lengths = np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True)
+    if not lengths.any():
+        return rows
+    usual = _LOUD * np.median(lengths[lengths > 0])
+    return np.asarray(rows * (usual / np.maximum(lengths, usual)).astype(np.float32))
+
+
+def choose_format(
+    rows: Array, matrices: list[Array], partners: Array | None, *, centred: bool, symmetric: bool
+) -> RowFormat:
+    """The format with the least expected noise in the products of `rows` and each matrix.
+
+    `centred` allows an offset, which is safe only after a norm: it would drown a row that is much smaller.
+    """
+    if len(rows) < _MIN_ROWS or not rows.any():
+        return RowFormat()
+    centre = rows.mean(axis=0) if centred else None
+    plain = evened(rows[:_TRIAL_ROWS]).astype(np.float64)
+    columns = np.concatenate([one[:, :, :: -(-one.shape[2] // _TRIAL_COLUMNS)] for one in matrices], axis=2)
+
+    def trial(spread: Array | None, centre: Array | None) -> tuple[float, RowFormat]:
+        smoothing = RowFormat(MIDDLE, spread, centre)
+        smoothed, weights = smoothing.smooth(plain), smoothing.absorb(columns).astype(np.float64)
+        low, high = smoothed.min(axis=1), smoothed.max(axis=1)
+        grids = {
+            zero: np.mean(_row_scales(low, high, zero) ** 2) for zero in _ZEROS[: 1 if symmetric else None]
+        }
+        zero = min(grids, key=grids.__getitem__)
+        from_rows = grids[zero] * np.sum(weights**2)
+        from_weights = np.sum(steps(weights, partners) ** 2) * np.sum(smoothed**2) / len(smoothed)
+        return float(from_rows + _AFTER_COMPENSATION * from_weights), RowFormat(zero, spread, centre)
+
+    # The fourth moment follows a channel's peaks, and is steadier than its maximum.
+    moved = evened(rows if centre is None else rows - centre)
+    sizes = _relative(np.mean(np.square(np.square(_relative(np.abs(moved)))), axis=0) ** 0.25, 0.25)
+    reach = _relative(np.max([np.linalg.norm(one[0], axis=1) for one in matrices], axis=0), 0.25)
+    spreads = [(sizes**strength / reach ** (1 - strength)).astype(np.float32) for strength in _STRENGTHS]
+    noise, best = min((trial(spread, centre) for spread in spreads), key=lambda pair: pair[0])
+    plain_noise, unsmoothed = trial(None, None)
+    return best if noise < _WORTH_A_PASS * plain_noise else unsmoothed
+
+
+def _relative(sizes: Array, floor: float = 0.0) -> Array:
+    """Over their mean. The floor keeps a channel that the samples left idle from being magnified."""
+    mean = sizes.mean(dtype=np.float64)
+    return np.asarray(np.maximum(sizes / np.float32(mean), floor)) if mean > 0 else np.ones_like(sizes)
+
+
+def _row_scales(low: Array, high: Array, zero: int) -> Array:
+    return np.asarray(np.maximum(np.maximum(high / (255 - zero), low / -zero), LEAST_SCALE))
