@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import InvalidInput
 from narrowcast.graph.files import load_model, save_model
@@ -47,13 +48,24 @@ def convert(
         feeds = load_samples(Path(samples), signature, recipe.shapes)
     chosen, moved = place(loaded, open_device(device, offline=True))
     order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, progress or (lambda _: None))
-    with TemporaryDirectory(dir=target.parent, prefix=".narrowcast-") as folder:
-        with search(order, Path(folder)) as found:
-            report = found.report
-        order.progress(f"writing {target}")
-        save_model(found.model, target)
-    notes = (moved, *report.notes) if moved else report.notes
-    return report.model_copy(update={"notes": notes, "seconds": time.perf_counter() - start})
+    with (
+        TemporaryDirectory(dir=target.parent, prefix=".trials-") as folder,
+        search(order, Path(folder)) as found,
+    ):
+        report = found.report
+    notes = [moved] if moved else []
+    written = found.model.clone()
+    if not isinstance(chosen, CpuDevice):
+        chosen.adapt(written, found.plan)  # so that the file uses only kernels that the device has
+    elif (report.chosen, report.engine) == ("bf16", ONNXRUNTIME):
+        notes.append(
+            "onnxruntime has no bf16 kernels for the CPU: the server widens this file as it loads it"
+        )
+    order.progress(f"writing {target}")
+    save_model(written, target)
+    return report.model_copy(
+        update={"notes": (*notes, *report.notes), "seconds": time.perf_counter() - start}
+    )
 
 
 def _check_target(source: Path, target: Path) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.precision.edits import constant, is_fp32, op_of
+from narrowcast.precision.edits import constant, is_constant, op_of
 from narrowcast.precision.op_lists import MOVES, NORMS, WHITE
 
 _NEEDS_ALL_DIGITS = frozenset({"Ceil", "Cos", "Floor", "GridSample", "Mod", "Round", "Sin", "Tan"})
@@ -16,22 +16,26 @@ def position_arithmetic(model: ir.Model) -> set[ir.Node]:
     would never show.
     """
     nodes = list(model.graph.all_nodes())
-    counted: set[ir.Node | None] = set()
+    counted: set[ir.Node | None] = set()  # no float that a request gives, and no product, is behind these
     for node in nodes:
-        if all(
-            value.const_value is not None
-            or (value.producer() in counted and op_of(value.producer()) not in WHITE)
-            for value in node.inputs
-            if value is not None and is_fp32(value)
-        ):
+        sources = [value.producer() for value in _floats(node) if not is_constant(value)]
+        if all(source in counted and op_of(source) not in WHITE for source in sources):
             counted.add(node)
     found: set[ir.Node] = set()
     for node in reversed(nodes):
-        to_integer = op_of(node) == "Cast" and not is_fp32(node.outputs[0])
+        result = node.outputs[0].dtype
+        to_integer = op_of(node) == "Cast" and result is not None and result.is_integer()
         if to_integer or op_of(node) in _NEEDS_ALL_DIGITS or node in found:
-            producers = (value.producer() for value in node.inputs if value is not None and is_fp32(value))
-            found.update(producer for producer in producers if producer is not None and producer in counted)
+            found.update(
+                source for value in _floats(node) if (source := value.producer()) and source in counted
+            )
     return found
+
+
+def _floats(node: ir.Node) -> list[ir.Value]:
+    """A value of unknown type may be one."""
+    values = (value for value in node.inputs if value is not None)
+    return [value for value in values if value.dtype is None or value.dtype.is_floating_point()]
 
 
 def fusable(model: ir.Model) -> set[ir.Node]:

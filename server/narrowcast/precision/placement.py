@@ -18,11 +18,14 @@ FOLLOWS = "it follows an fp32 operand"
 _NO_ARITHMETIC = ("Cast", "CastLike", "Constant", "Shape", "Size", "If", "Loop", "Scan")
 
 
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)  # a name may hold brackets of its own
+
+
 def kept_by_recipe(node: ir.Node, recipe: Recipe) -> str | None:
     if node.op_type in recipe.black_list:
         return "on the recipe's black list"
-    name = str(node.name)
-    glob = next((glob for glob in recipe.keep_fp32 if glob == name or fnmatchcase(name, glob)), None)
+    glob = next((glob for glob in recipe.keep_fp32 if matches(str(node.name), glob)), None)
     return None if glob is None else f"matches --keep-fp32 {glob}"
 
 

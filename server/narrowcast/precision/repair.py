@@ -1,5 +1,6 @@
 """Brings a candidate inside the tolerance, by lifting its most harmful nodes back to a higher precision."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from narrowcast.precision.lab import Draft
 from narrowcast.precision.verdict import Verdict
 
 # The share of each limit that the search may use. A result that fails on the held-out rows moves to the next.
-_MARGINS = (0.88, 0.72, 0.5)
+_MARGINS = (0.9, 0.75, 0.5)
 _MARGINS_FOR_FEW = (0.8, 0.8)
-_HARM_ROWS = 16
+_WORST_ROWS, _OTHER_ROWS = 2, 8  # for ranking: the worst find an overflow, and a spread of others the rest
 _HARM_INFERENCES = 800  # ranking takes as long as this many fp32 inferences...
-_HARM_SECONDS = (10.0, 120.0)  # ...within these bounds
+_HARM_SECONDS = (30.0, 150.0)  # ...within these bounds
+_GUESSES = 4  # then plain bisection, whose length is certain
+_FAR = 10  # times the tolerance: past this, an error is no longer a sum of small ones
 # Among many units, bisection ends once it could win back only this share of the arithmetic.
 _MANY_UNITS, _CLOSE_ENOUGH = 256, 0.02
 
@@ -86,45 +89,53 @@ class _Search:
         floor = self.check(frozenset(), margin)[-1]
         if not floor.holds(shop.tolerance, margin):
             raise _refusal(candidate, floor, f"that is with no node in {candidate.precision}")
-        rows = self.rows if self.again else _worst_first(self.rows, failed)
-        order = _ranked(candidate, units, rows, failed, again=self.again)
+        harm, order = self._ranked(units, failed)
+        left = [*itertools.accumulate((harm[unit] for unit in reversed(order)), initial=0.0)][::-1]
         too_few, enough = 0, len(order)
+        squares = {too_few: failed.distance(shop.tolerance) ** 2, enough: floor.distance(shop.tolerance) ** 2}
         while enough - too_few > 1:
             small = len(order) > _MANY_UNITS and candidate.share(order[too_few:enough]) < _CLOSE_ENOUGH
             if small and candidate.core.intersection(order[enough:]):
                 break
             count = (too_few + enough) // 2
+            # The squared error falls in step with the harm left, which tells where to look.
+            if len(squares) < _GUESSES + 2 and squares[enough] < margin**2 < squares[too_few] < _FAR**2:
+                part = (margin**2 - squares[enough]) / (squares[too_few] - squares[enough])
+                room = left[enough] + part * (left[too_few] - left[enough])
+                count = next((n for n in range(too_few + 1, enough) if left[n] <= room), enough - 1)
             shop.progress(f"repairing {candidate}: trying with {count} of {len(order)} nodes lifted")
-            if self.check(frozenset(order[count:]), margin)[-1].holds(shop.tolerance, margin):
-                enough = count
-            else:
-                too_few = count
+            verdict = self.check(frozenset(order[count:]), margin)[-1]
+            squares[count] = verdict.distance(shop.tolerance) ** 2
+            too_few, enough = (too_few, count) if verdict.holds(shop.tolerance, margin) else (count, enough)
         if not candidate.core.intersection(order[enough:]):
             raise _refusal(candidate, failed, "repair would leave nothing lowered")
         return frozenset(order[enough:])
 
+    def _ranked(self, units: Units, failed: Verdict) -> tuple[dict[str, float], list[str]]:
+        """Each unit's harm, and the order to lift them in. A later round measures again only if it must."""
+        candidate, shop = self.candidate, self.candidate.shop
+        key = (candidate.precision, *candidate.units)
+        distance = failed.distance(shop.tolerance)
+        if key not in shop.harms or (self.again and distance > 2):
+            rows = self.rows if self.again else _worst_first(self.rows, failed)
+            worst, others = rows[:_WORST_ROWS], rows[_WORST_ROWS:]
+            probes = worst + others[:: max(1, len(others) // _OTHER_ROWS)][:_OTHER_ROWS]
+            seconds = min(max(_HARM_INFERENCES * shop.evidence.seconds, _HARM_SECONDS[0]), _HARM_SECONDS[1])
+            # An emulation loads faster, but cannot show a fault that is the engine's own.
+            emulated = failed.emulated or (distance < _FAR and not self.again)
+            # On so few rows, errors by slice are noisy: they count only if they are what fails.
+            slices = distance > failed.distance(shop.tolerance, slices=False)
 
-def _ranked(
-    candidate: Candidate, units: Units, rows: list[Row], failed: Verdict, *, again: bool
-) -> list[str]:
-    """`rows` start with the worst. A later round measures again only for a kind of failure that is new."""
-    shop = candidate.shop
-    key = (candidate.precision, *candidate.units)
-    broken = bool(failed.failure) or failed.distance(shop.tolerance) > 2
-    if key not in shop.harms or (broken and again):
-        rest = rows[_HARM_ROWS // 8 :]  # the worst find an overflow, and a spread of the others the rest
-        probes = rows[: _HARM_ROWS // 8] + rest[:: max(1, len(rest) // _HARM_ROWS)][:_HARM_ROWS]
-        seconds = min(max(_HARM_INFERENCES * shop.evidence.seconds, _HARM_SECONDS[0]), _HARM_SECONDS[1])
+            def error_of(group: Sequence[str]) -> float:
+                verdict = shop.lab.measure(candidate.alone(group, emulated), probes)
+                return verdict.distance(shop.tolerance, slices=slices)
 
-        def error_of(group: Sequence[str]) -> float:
-            return shop.lab.measure(candidate.alone(group, failed.emulated), probes).distance(shop.tolerance)
-
-        shop.harms[key] = measure_harm(candidate.units, error_of, candidate.prior, seconds, shop.progress)
-    harm, costs = shop.harms[key], candidate.costs
-    # Lifting even the lightest node has a price: the casts around it, and a fusion lost.
-    price = statistics.fmean(costs[unit] for unit in candidate.units) / 2 + 1
-    ordered = (unit for unit in candidate.units if unit in units)
-    return sorted(ordered, key=lambda unit: -harm[unit] / (costs[unit] + price))
+            shop.harms[key] = measure_harm(candidate.units, error_of, candidate.prior, seconds, shop.progress)
+        harm, costs = shop.harms[key], candidate.costs
+        # Lifting even the lightest node has a price: the casts around it, and a fusion lost.
+        price = 1 + (statistics.fmean(costs[unit] for unit in units) / 2 if units - candidate.core else 0)
+        ordered = (unit for unit in candidate.units if unit in units)
+        return harm, sorted(ordered, key=lambda unit: -harm[unit] / (costs[unit] + price))
 
 
 def _worst_first(rows: Sequence[Row], verdict: Verdict) -> list[Row]:

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from narrowcast.engines.base import Device, Graph, Predictor
+from narrowcast.engines.base import Device, Graph, Predictor, RunPlan
 from narrowcast.errors import Refused
 from narrowcast.graph.files import load_model, weight_bytes
 from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
@@ -49,6 +49,7 @@ class Order:
 @dataclass(frozen=True)
 class Found:
     model: ir.Model  # the typed graph, before an engine's guards and adaptations
+    plan: RunPlan
     report: Report
     publish: Callable[[], Graph]  # puts the staged files in the folder; only while the search is open
 
@@ -101,7 +102,12 @@ def search(order: Order, folder: Path) -> Iterator[Found]:
                 if (best := contest.best) is not None:
                     report = summarize(best, order.precision, order.samples.origin, contest.speedup)
                     report = report.model_copy(update={"notes": (*report.notes, *notes)})
-                    yield Found(best.draft.model, report, lambda: shop.lab.publish(best.draft, folder))
+                    yield Found(
+                        best.draft.model,
+                        best.candidate.plan,
+                        report,
+                        lambda: shop.lab.publish(best.draft, folder),
+                    )
                     return
                 if order.precision not in ("auto", "fp32"):
                     raise Refused(". ".join(dict.fromkeys(map(str, contest.refusals))))
@@ -110,7 +116,7 @@ def search(order: Order, folder: Path) -> Iterator[Found]:
     graph, report = as_uploaded(order.path, order.model, order.samples, order.recipe, order.device, folder)
     tolerance = order.recipe.tolerance_for(order.precision)
     update = {"precision": order.precision, "tolerance": tolerance, "notes": (*report.notes, *notes)}
-    yield Found(order.model, report.model_copy(update=update), lambda: graph)
+    yield Found(order.model, graph.plan, report.model_copy(update=update), lambda: graph)
 
 
 def _set_up(order: Order, scratch: Path) -> Workshop:

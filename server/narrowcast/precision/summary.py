@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from narrowcast.engines.base import Execution
 from narrowcast.graph.files import weight_bytes
 from narrowcast.precision.evidence import FEW
+from narrowcast.precision.placement import matches
 from narrowcast.precision.repair import Fit
 from narrowcast.precision.report import Report
 from narrowcast.precision.slots import HALVES
@@ -43,12 +44,16 @@ def _executed(mixture: str, execution: Execution) -> str:
 def _on_the_graph(found: Fit, lowered: dict[str, str], widened: bool) -> Iterator[str]:
     candidate = found.candidate
     shop = candidate.shop
+    names = [str(node.name) for node in shop.model.graph.all_nodes()]
+    for glob in shop.recipe.keep_fp32:
+        if not any(matches(name, glob) for name in names):
+            yield f"--keep-fp32 {glob} matches no node"
     if candidate.precision != "fp32" and not lowered:
         yield "the recipe's lists keep every node in fp32"
     elif candidate.precision != "fp32" and widened:
         yield f"on this {shop.device.name}, {candidate.plan.engine} widens {candidate.mixture} to fp32 again"
     if candidate.mixture != candidate.precision:
-        yield f"a mixture of {candidate.mixture}: {candidate.share(found.units):.0%} of the arithmetic is int8"
+        yield f"{candidate.mixture}, with {candidate.share(found.units):.0%} of the arithmetic in int8"
     if lifted := len(candidate.units) - len(found.units):
         yield (
             f"repair lifted {lifted} of {len(candidate.units)} nodes; "

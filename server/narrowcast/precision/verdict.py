@@ -25,9 +25,11 @@ class Verdict:
     failure: str = ""  # why there are no outputs
     emulated: bool = False
 
-    def distance(self, tolerance: float) -> float:
+    def distance(self, tolerance: float, *, slices: bool = True) -> float:
         """The worst error over its limit. It changes smoothly, so it can rank nodes."""
-        errors = [max(output.error, output.slice_error / SLICE_FACTOR) for output in self.outputs]
+        errors = [
+            max(output.error, output.slice_error / SLICE_FACTOR if slices else 0) for output in self.outputs
+        ]
         return math.inf if self.failure else max(errors, default=0) / tolerance
 
     def holds(self, tolerance: float, margin: float | None = None) -> bool:

@@ -1,0 +1,72 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from narrowcast.engines.cpu import CpuDevice
+from narrowcast.engines.ort import reference
+from narrowcast.graph.files import load_model
+from narrowcast.graph.signature import read_signature
+from narrowcast.precision.recipe import TOLERANCES, Recipe
+from narrowcast.precision.samples import load_samples
+from narrowcast.precision.search import find_variant
+from tests.precision.converting import FP16, FP32, convert, evaluate, save, worst_error
+from tests.precision.traps import TRAPS
+
+
+def one_request(model, feeds):
+    """All the samples at once, or the first where they are a stack of whole requests."""
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
+    return {name: array[0] if array.ndim > ranks[name] else array for name, array in feeds.items()}
+
+
+def in_fp32(path, feeds):
+    with closing(reference(path)) as predictor:
+        return list(predictor.run(feeds).values())
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+@pytest.mark.parametrize("name", TRAPS)
+def test_right_in_true_fp16(name, keep_io_types, tmp_path):
+    model, feeds = TRAPS[name]
+    if not keep_io_types and name == "some channels have tiny weights":
+        pytest.skip("these outputs do not fit fp16: a test of refusals has this case")
+    result = convert(tmp_path, model, feeds, keep_io_types=keep_io_types)
+    request = one_request(model, feeds)
+    if "optional" not in name:  # onnx's evaluator cannot unwrap one; it runs as served, below
+        assert worst_error(in_fp32(tmp_path / "in.onnx", request), evaluate(result.model, request)) < 0.01
+    assert FP16 in result.types("MatMul")
+    assert [value.name for value in result.model.graph.input] == [value.name for value in model.graph.input]
+    assert [value.name for value in result.model.graph.output] == [value.name for value in model.graph.output]
+    assert result.model.graph.output[0].type.tensor_type.elem_type == (FP32 if keep_io_types else FP16)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("name", TRAPS)
+def test_right_as_served(name, precision, tmp_path):
+    model, feeds = TRAPS[name]
+    path, samples = save(tmp_path, model, feeds)
+    samples = load_samples(samples, read_signature(load_model(path)), {})
+    device = CpuDevice(threads=1)
+    graph, report = find_variant(path, samples, precision, Recipe(), device, tmp_path / "v", lambda _: None)
+    request = one_request(model, feeds)
+    with closing(device.load(graph)) as predictor:
+        answers = list(predictor.run(request).values())
+    assert worst_error(in_fp32(path, request), answers) < TOLERANCES[precision]
+    assert report.lowered_share > 0
+    assert {file.name for file in (tmp_path / "v").iterdir()} <= {"model.onnx", "cache"}
+
+
+def test_a_mask_is_safe_on_inputs_unlike_the_samples(tmp_path):
+    model, feeds = TRAPS["a mask that the samples never select"]
+    result = convert(tmp_path, model, feeds)
+    masked = {"x": np.full((2, 16), 60, np.float32)}
+    assert worst_error(evaluate(model, masked), evaluate(result.model, masked)) < 0.01
+    assert "3.4e+38 is beyond fp16" in result.reasons("Add")[0]
+
+
+def test_positions_stay_exact_when_the_samples_are_short(tmp_path):
+    model, feeds = TRAPS["positions go through a product into a sine"]
+    result = convert(tmp_path, model, feeds | {"position": feeds["position"] % 4})
+    assert worst_error(evaluate(model, feeds), evaluate(result.model, feeds)) < 0.01
+    assert result.reasons("MatMul") == ["it is position arithmetic"]
