@@ -80,15 +80,15 @@ def encode(array: Array) -> bytes:
 def decode(name: str, datatype: str, shape: Sequence[int], raw: Raw) -> Array:
     """An array that shares the memory of `raw` where that is aligned. BYTES gives an object array."""
     dtype = _dtype(name, datatype)
-    dims, count = _checked_shape(name, shape)
+    dims, count = checked_shape(name, shape)
     if datatype == "BYTES":
-        return _shaped(name, _unframe(name, count, bytes(raw)), dims)
+        return shaped(name, _unframe(name, count, bytes(raw)), dims)
     if count * dtype.itemsize != len(raw):
         raise _error(
             name, f"has {len(raw)} bytes, but {datatype} {list(dims)} takes {count * dtype.itemsize}"
         )
     if not count:
-        return _shaped(name, np.empty(0, dtype), dims)
+        return shaped(name, np.empty(0, dtype), dims)
     array: Array = np.ndarray(dims, dtype, raw)
     if datatype == "BOOL" and array.view(np.uint8).max() > 1:
         raise _error(name, "is BOOL, so each byte must be 0 or 1")
@@ -99,10 +99,10 @@ def decode(name: str, datatype: str, shape: Sequence[int], raw: Raw) -> Array:
 def decode_contents(name: str, datatype: str, shape: Sequence[int], contents: "InferTensorContents") -> Array:
     """An array from typed values."""
     dtype = _dtype(name, datatype)
-    dims, count = _checked_shape(name, shape)
+    dims, count = checked_shape(name, shape)
     filled = [field.name for field, _ in contents.ListFields()]
     if not count and not filled:
-        return _shaped(name, np.empty(0, dtype), dims)
+        return shaped(name, np.empty(0, dtype), dims)
     if datatype not in _CONTENTS:
         raise _error(name, f"is {datatype}, which travels only in raw_input_contents")
     field, carried_as = _CONTENTS[datatype]
@@ -156,7 +156,7 @@ def _dtype(name: str, datatype: str) -> np.dtype[Any]:
         raise _error(name, f"has the unknown type {reprlib.repr(datatype)}; the types are {known}") from None
 
 
-def _checked_shape(name: str, shape: Sequence[int]) -> tuple[Sequence[int], int]:
+def checked_shape(name: str, shape: Sequence[int]) -> tuple[Sequence[int], int]:
     """The sizes and their product."""
     if len(shape) > _MAX_RANK:
         raise _error(name, f"has {len(shape)} dimensions; at most {_MAX_RANK} are allowed")
@@ -170,7 +170,7 @@ def _checked_shape(name: str, shape: Sequence[int]) -> tuple[Sequence[int], int]
     return dims, count
 
 
-def _shaped(name: str, flat: Array, dims: Sequence[int]) -> Array:
+def shaped(name: str, flat: Array, dims: Sequence[int]) -> Array:
     try:
         return flat.reshape(dims)
     except ValueError:  # a zero hid the other sizes from the product
