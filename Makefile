@@ -73,3 +73,26 @@ interop: $(INSTALLED) .cache/interop/installed
 .PHONY: soak
 soak: $(INSTALLED)
 	SOAK=1 $(BIN)/pytest --capture=no tests/operations/test_endurance.py
+
+# Runs beside Triton, KServe and MLServer, then writes docs/performance.md. Needs a Debian-like x86-64 system
+# with two cores, and a Python of 3.11 or 3.12 with its shared library. `make bench BENCH="real --models minilm"`.
+.PHONY: bench
+bench: $(INSTALLED) models $(addprefix .cache/peers/,$(addsuffix /installed,h2load triton kserve mlserver))
+	$(BIN)/python -m benchmarks $(or $(BENCH),all render)
+
+PEER_triton := nvidia-pytriton==0.7.0
+PEER_kserve := kserve==0.21.0
+PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0
+# Every peer runs the release of onnxruntime that narrowcast does.
+.cache/peers/%/installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $(PEER_$*) $$(sed -n 's/^onnxruntime-gpu==/onnxruntime==/p' constraints.txt)
+	touch $@
+
+.cache/peers/h2load/installed: APT = apt-get -qq -o Dir::State::Lists=$(abspath $(@D))/apt -o Dir::Cache=$(abspath $(@D))/apt
+.cache/peers/h2load/installed:
+	rm -rf $(@D) && mkdir -p $(@D)/apt/partial
+	cd $(@D)/apt && $(APT) update && $(APT) download nghttp2-client libnghttp2-14 libjemalloc2 'libev4*'
+	for package in $(@D)/apt/*.deb; do dpkg-deb --extract $$package $(@D); done
+	rm -rf $(@D)/apt
+	touch $@

@@ -1,6 +1,8 @@
 """A real server process for tests."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -60,6 +62,25 @@ class Server(LocalServer):
             sample.value
             for sample in self.scrape()
             if sample.name == f"narrowcast_{name}" and wanted <= sample.labels.items()
+        )
+
+    def stored(self):
+        """The store's files, by relative path."""
+        return {str(path.relative_to(self.store)) for path in Path(self.store).rglob("*") if path.is_file()}
+
+    def jobs(self):
+        """The ids of the server's child processes."""
+        children = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                if int(stat.read_text().rpartition(")")[2].split()[1]) == self.process.pid:
+                    children.append(int(stat.parent.name))
+        return children
+
+    def resident_bytes(self, field="VmRSS"):
+        return (
+            int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
+            << 10
         )
 
     def run(self, *arguments, **options):

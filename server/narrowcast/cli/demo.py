@@ -63,9 +63,7 @@ def demo(
                 answers = {name: call()["y"] for name, call in calls.items()}
                 timings = measure(calls, seconds, concurrency=2)
 
-    say(
-        f"{_ROWS} rows a request, 2 in flight. The error is relative L2, on inputs that no check saw."
-    )
+    say(f"{_ROWS} rows a request, 2 in flight. The error is relative L2, on inputs that no check saw.")
     print_table(
         ("precision", "executed", "engine", "requests/s", "speed-up", "error", "tolerance"),
         (
@@ -82,9 +80,7 @@ def demo(
         ),
     )
     if widened := [name for name, report in reports.items() if name != report["executed"] == "fp32"]:
-        say(
-            f"This hardware has no {' or '.join(widened)} arithmetic, so it computes in fp32 instead."
-        )
+        say(f"This hardware has no {' or '.join(widened)} arithmetic, so it computes in fp32 instead.")
     for refusal_text in refusals:
         say(refusal_text)
 

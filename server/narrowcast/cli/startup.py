@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
@@ -15,6 +16,7 @@ from narrowcast.api.server import Server
 from narrowcast.cli.fetch import default_name, fetch_model
 from narrowcast.cli.report_view import summary_line
 from narrowcast.cli.triton_repository import is_repository, read_repository
+from narrowcast.engines.plugins import report_broken
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.logs import configure_logging, printable
 from narrowcast.precision.recipe import Recipe
@@ -34,6 +36,7 @@ def run(settings: Settings, models: list[str], recipe: Recipe, samples: Path | N
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: endings.put(None))
 
+    report_broken()
     server = Server(settings)
     catalog = server.registry.catalog
     _log.info("store: %s", catalog.store.location)
@@ -51,6 +54,8 @@ def run(settings: Settings, models: list[str], recipe: Recipe, samples: Path | N
             endings.put(error)
 
     threading.Thread(target=load, name="start", daemon=True).start()
+    while endings.empty():  # a signal that lands on another thread does not wake a blocked main one
+        time.sleep(0.05)
     error = endings.get()
     if error is None:
         _log.info("stopping")
@@ -113,5 +118,12 @@ def _upload(registry: Registry, upload: Upload) -> None:
     with audited("upload", "command-line", upload.name) as details:
         watcher = Watcher(lambda message: _log.info("%s: %s", upload.name, message))
         details["version"] = version = registry.admin.upload(upload, watcher)[0]
+    if upload.version not in (None, version):
+        _log.warning(
+            "%s: version %d stood for other contents, so this is version %d",
+            upload.name,
+            upload.version,
+            version,
+        )
     for variant in registry.views.report(upload.name, version)["variants"]:
         _log.info("%s version %d, %s", upload.name, version, summary_line(variant))

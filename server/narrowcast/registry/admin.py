@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from narrowcast.errors import Cancelled, Damaged, InvalidInput, NotFound
 from narrowcast.precision.recipe import Recipe
@@ -27,7 +28,7 @@ class Upload:
     files: Iterable[IncomingFile]
     recipe: Recipe
     options: ServingOptions = field(default_factory=ServingOptions)
-    version: int | None = None  # to keep the number that a Triton repository gave it
+    version: int | None = None  # the number that a Triton repository gave it; kept unless it is taken
     make_default: bool = True
     at_start: bool = False  # from `serve MODEL`, which a restart repeats
 
@@ -75,9 +76,15 @@ class Admin:
                     return number, False
                 if watcher.gone():
                     raise Cancelled("the uploader went away")
-                number = catalog.store.add_version(
-                    upload.name, manifest, number=upload.version, make_default=upload.make_default
+                add = partial(
+                    catalog.store.add_version, upload.name, manifest, make_default=upload.make_default
                 )
+                try:
+                    number = add(number=upload.version)
+                except InvalidInput:  # that number has stood for other contents
+                    if number := self._reuse(model, replace(upload, version=None), source):
+                        return number, False
+                    number = add()
                 model.versions[number] = Version(upload.name, number, manifest)
                 routing = catalog.store.routing(upload.name)
                 if upload.at_start and upload.make_default:

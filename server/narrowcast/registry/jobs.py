@@ -18,7 +18,7 @@ from narrowcast.settings import Settings
 
 _AT_ONCE = 2  # so that one long job does not hold up every other
 _POLL = 0.05
-_NICENESS = 15
+_NICENESS = 10  # above the server's own: about a tenth of a core that both want
 # After a job this short, starting the process was most of the cost, so it stays a while for the next.
 _SHORT_JOB, _LINGER = 3.0, 3.0
 
@@ -44,7 +44,7 @@ class _Child:
             )
         self._proc = Path("/proc", str(self.process.pid))
         with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self.process.pid, _NICENESS)
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)
             (self._proc / "oom_score_adj").write_text("1000")  # if memory runs out, the kernel takes this one
 
     def resident_bytes(self) -> int:

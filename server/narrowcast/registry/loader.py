@@ -201,7 +201,9 @@ class Loader:
             build.signature, build.plan.shapes, slot.version.manifest.options, pool.batch_limit > 1
         )
         backing = None if slot.precision == "fp32" else self._backing(slot, pool)
-        variant = Variant(report.chosen, binder, queue, pool.scheduler, backing, self._tracer)
+        variant = Variant(
+            report.chosen, binder, queue, pool.scheduler, settings.max_message_size, backing, self._tracer
+        )
         variant.demoted = slot.demoted
 
         metrics.queue_depth.set_function(lambda: len(slot.variant.queue.waiting) if slot.variant else 0)

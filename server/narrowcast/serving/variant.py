@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError
+from narrowcast.errors import Cancelled, DeviceLost, Exhausted, Expired, NarrowcastError
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
 from narrowcast.serving.queue import Queue, Retired, Work
@@ -38,6 +38,7 @@ class Variant:
         binder: Binder,
         queue: Queue,
         scheduler: Scheduler,
+        max_output_size: int,
         backing: Backing | None = None,
         tracer: Tracer | None = None,
     ) -> None:
@@ -45,6 +46,7 @@ class Variant:
         self.binder = binder
         self.queue = queue
         self.scheduler = scheduler
+        self.max_output_size = max_output_size
         self.backing = backing
         self.tracer = tracer
         self.demoted = False
@@ -118,11 +120,18 @@ class _Call(Work):
                 return
             variant.backing.drift.observe(self.feeds, self.layout, outputs)
         metrics = variant.queue.metrics
+        outputs = variant.binder.present(outputs, self._request.outputs)
+        if (size := sum([array.nbytes for array in outputs.values()])) > variant.max_output_size:
+            limit = variant.max_output_size
+            self._give_up(
+                Exhausted(f"the outputs take {size} bytes; the limit is {limit} (--max-message-size)")
+            )
+            return
         response = Response(
             metrics.labels[0],
             metrics.labels[1],
             "fp32" if self._fallback else variant.answers_as,
-            variant.binder.present(outputs, self._request.outputs),
+            outputs,
             self._fallback,
         )
         metrics.succeeded.inc()
@@ -141,6 +150,10 @@ class _Call(Work):
             return
         if self._first_error and self._first_error.code == error.code:
             error = self._first_error
+        self._give_up(error)
+
+    def _give_up(self, error: NarrowcastError) -> None:
+        variant = self._variant
         variant.queue.metrics.failed(error.code)
         if variant.tracer:
             self._trace(variant.tracer, error.code)
