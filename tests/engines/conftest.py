@@ -3,7 +3,7 @@ import tomllib
 
 import pytest
 
-from tests.engines.helpers import ENGINES, EXAMPLE, device_or_skip, install
+from tests.engines.helpers import ENGINES, EXAMPLE, install, target_or_skip
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -21,5 +21,4 @@ def site(tmp_path_factory):
 @pytest.fixture(params=ENGINES, ids="-".join)
 def target(request):
     """A device and one of its engines."""
-    name, engine = request.param
-    return device_or_skip(name), engine
+    return target_or_skip(*request.param)

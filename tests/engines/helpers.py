@@ -1,5 +1,6 @@
 """Small graphs, and every engine of every device on this machine."""
 
+import os
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,8 @@ ENGINES = [
     ("custom_cpu", "custom"),
     ("cuda", "onnxruntime"),
 ]
+# Plug-in authors name their own: NARROWCAST_TEST_DEVICES="my_device ort:my_provider" pytest tests/engines
+ENGINES += [(name, "") for name in os.environ.get("NARROWCAST_TEST_DEVICES", "").split()]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_cpu"
 
 
@@ -47,6 +50,11 @@ def device_or_skip(name):
             raise device
         pytest.skip(str(device))
     return device
+
+
+def target_or_skip(name, engine):
+    device = device_or_skip(name)
+    return device, engine or device.engines("fp32")[0]
 
 
 def model_of(text, opset=21, **weights):

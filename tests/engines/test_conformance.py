@@ -168,6 +168,19 @@ def test_a_computed_index_out_of_range_is_an_error(load):
     close(outputs["y"], WEIGHT[[7, 0]])
 
 
+@pytest.mark.parametrize("kind", ["int32", "int64"])
+def test_the_one_division_that_overflows_does_not_end_the_process(target, load_unless_refused, kind):
+    model = model_of(
+        f"({kind}[n] a, {kind}[n] b) => ({kind}[n] q, {kind}[n] r) {{ q = Div(a, b) r = Mod(a, b) }}"
+    )
+    assert not target[0].takes_untouched(model, target[1])
+    a, b = np.array([7, 7, -8, np.iinfo(kind).min], kind), np.array([-1, 2, -2, -1], kind)
+    with load_unless_refused(model) as predictor:
+        outputs = predictor.run({"a": a, "b": b})
+    assert outputs["q"][:3].tolist() == [-7, 3, 4]
+    assert outputs["r"][:3].tolist() == [0, 1, 0]
+
+
 def test_fp32_is_not_narrowed(load):
     w, x = normal(512, 256), normal(64, 512, seed=1)
     with load(model_of("(float[n, 512] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=w)) as predictor:

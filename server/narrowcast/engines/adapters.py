@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.errors import Refused
+from narrowcast.graph.integers import exact_limits
 
 _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
@@ -11,8 +12,6 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision
 
 def openvino_limits(model: ir.Model) -> dict[str, int]:
     """The magnitude up to which each integer input is exact. Refused if OpenVINO must not see the graph."""
-    from narrowcast.graph.integers import exact_limits
-
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.dtype == ir.DataType.STRING:
             raise Refused(f"openvino cannot carry the strings in {value.name!r} unchanged")

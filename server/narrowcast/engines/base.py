@@ -118,6 +118,12 @@ class Device(ABC):
         """Whether `engine` raises on an index out of range. If not, the graph gets guards."""
         return False
 
+    def takes_untouched(self, model: "ir.Model", engine: str) -> bool:
+        """Whether `engine` is safe on the upload itself, which saves staging a copy. Not for overriding."""
+        from narrowcast.engines.division import unsafe_divisions
+
+        return self.checks_indices(engine) and not unsafe_divisions(model)
+
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""
         return plan

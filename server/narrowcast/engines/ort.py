@@ -40,6 +40,8 @@ def session_options(plan: RunPlan, threads: int, *, weights_in_arena: bool = Fal
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if plan.precision == "fp32":  # by default, activations that meet quantized weights are quantized too
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if plan.precision == "int8":  # its error is far below int8's own, and is measured with it
+        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     return options
 
 

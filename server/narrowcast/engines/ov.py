@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import openvino
@@ -10,6 +11,7 @@ from narrowcast.engines.arrays import BFLOAT16, dense
 from narrowcast.engines.base import Execution, Graph, Predictor
 from narrowcast.engines.failures import load_failure, run_failure
 from narrowcast.engines.layers import Layer, is_heavy, summarize
+from narrowcast.engines.mapped import drop_mapped_pages
 from narrowcast.tensors import Array, Tensors
 
 _AS_TYPED = {
@@ -38,7 +40,9 @@ def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor
         outputs = [result.friendly_name.rpartition("/sink_port_")[0] for result in model.get_results()]
         compiled = _core().compile_model(model, "CPU", _AS_TYPED | config)
         del model
-        return [_RequestPredictor(compiled, inputs, outputs, shared=count > 1) for _ in range(count)]
+        return [
+            _RequestPredictor(graph.path, compiled, inputs, outputs, shared=count > 1) for _ in range(count)
+        ]
     except Exception as error:
         raise load_failure(error, graph.plan.engine) from None
 
@@ -58,7 +62,10 @@ class _Port:
 
 
 class _RequestPredictor(Predictor):
-    def __init__(self, compiled: Any, inputs: list[str], outputs: list[str], *, shared: bool) -> None:
+    def __init__(
+        self, path: Path, compiled: Any, inputs: list[str], outputs: list[str], *, shared: bool
+    ) -> None:
+        self._path = path
         self._compiled = compiled
         self._request = compiled.create_infer_request()
         self._shared = shared
@@ -80,18 +87,31 @@ class _RequestPredictor(Predictor):
             raise run_failure(error, feeds) from None
         return {port.name: array.view(port.dtype) for port, array in zip(self._outputs, results, strict=True)}
 
+    def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
+        self.run(feeds)  # by now the weights are repacked, and the file's own copy would double their cost
+        drop_mapped_pages(self._path.parent)
+
     def execution(self) -> Execution:
-        return summarize(_layers(self._compiled.get_runtime_model()))
+        import onnx_ir as ir
+
+        # OpenVINO renames a node that gives one of the model's outputs after that output.
+        outputs = ir.load(self._path).graph.outputs
+        renamed = {value.name: node.name for value in outputs if (node := value.producer())}
+        return summarize(_layers(self._compiled.get_runtime_model(), renamed))
 
     def close(self) -> None:
         self._request = self._compiled = None
+        self._inputs, self._outputs = [], []  # even a port's type holds the whole model
 
 
-def _layers(runtime_model: Any) -> Iterator[Layer]:
+def _layers(runtime_model: Any, renamed: dict[str | None, str | None]) -> Iterator[Layer]:
     for operation in runtime_model.get_ordered_ops():
         facts = operation.get_rt_info()
         kind = facts["layerType"].astype(str)
         precision = _PRECISIONS.get(facts["runtimePrecision"].astype(str), "fp32")
         if precision == "int8" and not is_heavy(kind):
             continue  # booleans are bytes here too
-        yield Layer(facts["originalLayersNames"].astype(str).split(","), kind, precision)
+        names = facts["originalLayersNames"].astype(str).split(",")
+        # The parts into which it splits a node, such as a Conv and its bias, get a suffix.
+        names = [name.removesuffix("/WithoutBiases") for name in names]
+        yield Layer([renamed.get(name) or name for name in names], kind, precision)

@@ -46,6 +46,8 @@ def open_plugin(name: str, factory: Callable[[], object]) -> Device:
 def _attempt(name: str, work: Callable[[], _T]) -> _T:
     try:
         return work()
+    except Refused as refusal:
+        raise Refused(f"the device {name} cannot be used: {refusal}") from None
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {cause_of(error)}"
         raise Refused(f"the device plug-in {name!r} is broken: {cause}") from None

@@ -33,6 +33,8 @@ class ProviderDevice(Device):
         ).resolve()
         devices = _register(self._path)
         number = self._options.pop("device", "0")
+        if not devices:
+            raise Refused(f"{self._path.name} loads, but finds no hardware of its own on this machine")
         if not number.isdecimal() or int(number) >= len(devices):
             raise Refused(f"{self._path.name} offers {len(devices)} devices here, so not device {number}")
         self._device = devices[int(number)]

@@ -6,7 +6,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Graph, RunPlan
+from narrowcast.engines.division import defuse_divisions
 from narrowcast.graph.files import save_model
+from narrowcast.graph.guards import add_guards
 from narrowcast.graph.walk import inline_functions
 
 
@@ -17,9 +19,8 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
         inline_functions(model)
     plan = device.adapt(model, plan)
     if not device.checks_indices(plan.engine):
-        from narrowcast.graph.guards import add_guards
-
         plan = plan.model_copy(update={"guards": add_guards(model)})
+    defuse_divisions(model)  # on any device: it may leave the node to a CPU
     folder.mkdir(parents=True, exist_ok=True)
     save_model(model, folder / "model.onnx")
     # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.

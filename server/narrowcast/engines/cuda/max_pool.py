@@ -7,6 +7,7 @@ a network's largest activations to the CPU and back.
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.engines.node_writer import NodeWriter
 from narrowcast.graph.facts import Facts
 
 _TO_THE_END = np.iinfo(np.int64).max
@@ -37,27 +38,23 @@ def _is_plain_max_pool(node: ir.Node) -> bool:
 
 def _spelled_out(pool: ir.Node, dtype: ir.DataType) -> list[ir.Node]:
     """Pads, then along each axis takes the maximum of one strided slice for each place in the window."""
-    nodes: list[ir.Node] = []
-
-    def add(op: str, *inputs: ir.Value | None, **attributes: ir.TensorProtocol) -> ir.Value:
-        name = f"{pool.outputs[0].name}/{op}_{len(nodes)}"
-        nodes.append(ir.node(op, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
-        return nodes[-1].outputs[0]
+    writer = NodeWriter(pool)
 
     def ints(*values: int) -> ir.Value:
-        return add("Constant", value=ir.tensor(np.array(values, np.int64)))
+        return writer.constant(np.array(values, np.int64))
 
     window = pool.attributes["kernel_shape"].as_ints()
     rank = len(window)
     strides, dilations = (pool.attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
     x = pool.inputs[0]
     if any(pads := pool.attributes.get_ints("pads", [0])):
-        lowest = add("Constant", value=ir.tensor(np.array(-np.inf, dtype.numpy())))
-        x = add("Pad", x, ints(0, 0, *pads[:rank], 0, 0, *pads[rank:]), lowest)
+        lowest = writer.constant(np.array(-np.inf, dtype.numpy()))
+        x = writer.add("Pad", x, ints(0, 0, *pads[:rank], 0, 0, *pads[rank:]), lowest)
     for axis, (size, stride, gap) in enumerate(zip(window, strides, dilations, strict=True), start=2):
         ends = [(place + 1 - size) * gap or _TO_THE_END for place in range(size)]
         slices = [
-            add("Slice", x, ints(i * gap), ints(end), ints(axis), ints(stride)) for i, end in enumerate(ends)
+            writer.add("Slice", x, ints(i * gap), ints(end), ints(axis), ints(stride))
+            for i, end in enumerate(ends)
         ]
-        x = add("Max", *slices)
-    return nodes
+        x = writer.add("Max", *slices)
+    return writer.nodes

@@ -1,0 +1,171 @@
+"""The stream and buffer logic, on each asynchronous device."""
+
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from narrowcast.engines.base import Graph, RunPlan
+from narrowcast.engines.failures import load_failure, run_failure
+from narrowcast.engines.gate import Gate
+from narrowcast.engines.ort import open_session, session_options
+from narrowcast.engines.staging import stage
+from narrowcast.engines.stream_predictor import StreamPredictor
+from narrowcast.errors import DeviceLost, Exhausted, InvalidInput
+from tests.engines.helpers import device_or_skip, model_of, normal
+
+W = normal(8, 4)
+
+
+@pytest.fixture(params=["custom_cpu", "cuda"])
+def predictor_of(request, tmp_path):
+    """Without guards, which would wrap the predictor."""
+    device = device_or_skip(request.param)
+    if request.param == "cuda":
+        pytest.importorskip("cupy")
+
+    def load(model):
+        plan = RunPlan(engine=device.engines("fp32")[0])
+        return closing(device.load(Graph(stage(model, device, plan, tmp_path).path, plan)))
+
+    return load
+
+
+def linear():
+    return model_of("(float[n, k, 8] x) => (float[n, k, 4] y) { y = MatMul(x, w) }", w=W)
+
+
+def check(predictor, *shape):
+    x = normal(*shape, seed=sum(shape))
+    np.testing.assert_allclose(predictor.run({"x": x})["y"], x @ W, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("limit", "rows"), [(1, [1]), (6, [1, 2, 4, 6]), (1000, [1, 2, 4, 8, 16, 32, 64])])
+def test_a_bounded_set_of_shapes_is_recorded_and_others_still_run(predictor_of, limit, rows):
+    with predictor_of(linear()) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, limit)
+        for count in (1, 3, 5, 300, 33, 1):  # 300 rows outgrow the buffers that the recordings use
+            check(predictor, count, 3, 8)
+            check(predictor, count, 2, 8)
+        assert predictor.recorded_shapes == [{"x": (count, 3, 8)} for count in rows]
+
+
+def test_rows_that_depend_on_each_other_are_never_padded(predictor_of):
+    with predictor_of(model_of("(float[n] x) => (float[n] y) { y = Softmax<axis=0>(x) }")) as predictor:
+        predictor.warm_up({"x": normal(4)}, batch_limit=1)
+        assert predictor.recorded_shapes == [{"x": (4,)}]
+        np.testing.assert_allclose(predictor.run({"x": np.zeros(3, np.float32)})["y"], [1 / 3] * 3, rtol=1e-5)
+
+
+def test_a_bad_row_does_not_linger_in_the_padding(target, tmp_path):
+    device, engine = target
+    body = "{ i = ArgMax<axis=1, keepdims=0>(x) y = Gather(w, i) }"
+    model = model_of(f"(float[n, k] x) => (float[n, 4] y) {body}", w=W)
+    one_hot = np.eye(9, dtype=np.float32)
+    with closing(device.load(stage(model, device, RunPlan(engine=engine), tmp_path))) as predictor:
+        predictor.warm_up({"x": one_hot[:1]}, batch_limit=4)
+        with pytest.raises(InvalidInput):
+            predictor.run({"x": one_hot[[0, 1, 2, 8]]})
+        np.testing.assert_array_equal(predictor.run({"x": one_hot[[3, 4, 5]]})["y"], W[3:6])
+
+
+@pytest.fixture
+def example(tmp_path):
+    """The example plug-in's module, and a maker of predictors from parts derived from its own."""
+    import narrowcast_custom_cpu as module
+
+    graph = stage(linear(), module.CustomCpu(), RunPlan(engine="custom"), tmp_path)
+    session = open_session(graph, session_options(graph.plan, threads=1))
+
+    def make(stream=module.ThreadStream, program=module.SessionProgram):
+        return closing(StreamPredictor(stream, program(session), graph.plan))
+
+    return module, make
+
+
+def test_buffers_are_reused_and_one_thread_drives_the_stream(example):
+    module, make = example
+    sizes, threads = [], set()
+
+    class Watched(module.ThreadStream):
+        def allocate(self, size):
+            sizes.append(size)
+            return super().allocate(size)
+
+        def enqueue(self, *work):
+            threads.add(threading.current_thread())
+            return super().enqueue(*work)
+
+    with make(stream=Watched) as predictor:
+        for rows in (40, 3, 40, 17):
+            check(predictor, rows, 3, 8)
+    assert sizes == [40 * 3 * 8 * 4]
+    assert len(threads) == 1
+    assert not threads.pop().is_alive()
+
+
+def test_out_of_memory_fails_that_batch_and_nothing_else(example):
+    module, make = example
+
+    class Small(module.ThreadStream):
+        def allocate(self, size):
+            if size > 1024:
+                raise MemoryError
+            return super().allocate(size)
+
+    with make(stream=Small) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, batch_limit=64)
+        with pytest.raises(Exhausted):
+            check(predictor, 100, 3, 8)
+        check(predictor, 2, 3, 8)
+
+
+def test_a_replay_that_gives_other_answers_is_not_used(example):
+    module, make = example
+
+    class Idle(module.SessionProgram):
+        def recorder(self, stream):
+            return lambda inputs, outputs: lambda: None
+
+    with make(program=Idle) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, batch_limit=4)
+        assert predictor.recorded_shapes == []
+        check(predictor, 2, 3, 8)
+
+
+def test_recording_pauses_all_other_work():
+    gate, inside, seen = Gate(), [], []
+
+    def work(hold, mark):
+        for _ in range(300):
+            with hold():
+                inside.append(mark)
+                threading.Event().wait(0.0001)
+                seen.append("".join(inside))
+                inside.remove(mark)
+
+    roles = [(gate.shared, "s")] * 3 + [(gate.alone, "A")] * 2
+    threads = [threading.Thread(target=work, args=role) for role in roles]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(seen) == 1500
+    assert {company for company in seen if "A" in company} == {"A"}
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("CUDA failure 700: an illegal memory access was encountered ; GPU=0", DeviceLost),
+        ("cudaErrorLaunchFailure: unspecified launch failure", DeviceLost),
+        ("CUDA failure 2: out of memory ; GPU=0", Exhausted),
+        ("cudaErrorMemoryAllocation: out of memory", Exhausted),
+        ("Available memory of 0 is smaller than requested bytes of 256", Exhausted),
+        ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", Exhausted),
+    ],
+)
+def test_device_errors_are_not_blamed_on_the_request(message, kind):
+    assert type(run_failure(RuntimeError(message), {})) is kind
+    assert type(load_failure(RuntimeError(message), "engine")) is kind
