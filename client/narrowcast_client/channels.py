@@ -9,7 +9,7 @@ import ipaddress
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import cache
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
@@ -22,6 +22,7 @@ T = TypeVar("T")
 Headers = tuple[tuple[str, str], ...] | None
 
 MAX_MESSAGE_BYTES = 256 * 2**20
+_MADE_UP_STATUS = "Internal error from Core"
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -65,6 +66,17 @@ class Channel(Protocol):
     @staticmethod
     async def offload(work: Callable[[], T]) -> T:
         """Runs slow work where it does not hold up an event loop."""
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends, as none does on a blocking channel."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    coroutine.close()
+    raise TypeError("Client cannot wait for an async iterable; use AsyncClient")
 
 
 class BlockingChannel:
@@ -185,8 +197,13 @@ class _AsyncioStream:
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._taken = asyncio.Event()
         self.send: Callable[[bytes | None], None] = self._outbox.put_nowait
+        self._status: tuple[grpc.StatusCode, str] | None = None
         self._call = start(self._messages())
-        self._call.add_done_callback(lambda _call: self._taken.set())
+        self._call.add_done_callback(self._on_end)
+
+    def _on_end(self, call: Any) -> None:
+        self._status = finish(call.code()), finish(call.details())
+        self._taken.set()
 
     async def _messages(self) -> AsyncIterator[bytes]:
         while (message := await self._outbox.get()) is not None:
@@ -205,9 +222,23 @@ class _AsyncioStream:
                 reply = await self._call.read()
         except TimeoutError:
             raise _silent(self._address) from None
-        except grpc.RpcError as error:
-            raise _translated(error, self._address) from None
+        except grpc.RpcError:
+            code, details = await self._real_status()
+            if code is grpc.StatusCode.OK:
+                return None
+            raise _error(code, details, self._address) from None
         return reply if isinstance(reply, bytes) else None
+
+    async def _real_status(self) -> tuple[grpc.StatusCode, str]:
+        """When a write meets the end of the call, grpc.aio makes up a status of its own.
+
+        The later of the two replaces the earlier, so the server's is either the first or about to come.
+        """
+        status, deadline = self._status, time.monotonic() + 1
+        while status is None or (status[1] == _MADE_UP_STATUS and time.monotonic() < deadline):
+            await asyncio.sleep(0.001)
+            status = await self._call.code(), await self._call.details()
+        return status
 
     def cancel(self) -> None:
         self._call.cancel()
@@ -231,8 +262,12 @@ def _is_local(address: str) -> bool:
 
 
 def _translated(error: grpc.RpcError, address: str) -> ClientError:
-    code, details = error.code().name, error.details() or ""
-    return error_for(code, f"{address} is unavailable: {details}" if code == "UNAVAILABLE" else details)
+    return _error(error.code(), error.details() or "", address)
+
+
+def _error(code: grpc.StatusCode, details: str, address: str) -> ClientError:
+    unavailable = code is grpc.StatusCode.UNAVAILABLE
+    return error_for(code.name, f"{address} is unavailable: {details}" if unavailable else details)
 
 
 def _silent(address: str) -> ClientError:

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, Self, TypeVar
 
 from narrowcast_client import operations
-from narrowcast_client.channels import AsyncioChannel, BlockingChannel
+from narrowcast_client.channels import AsyncioChannel, BlockingChannel, finish
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,21 +36,10 @@ class AsyncClient(operations.Connection):
         await self.close()
 
 
-def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that never suspends, as none does on a blocking channel."""
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    coroutine.close()
-    raise TypeError("Client cannot wait for an async iterable; use AsyncClient")
-
-
 def _blocking(operation: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @wraps(operation)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _finish(operation(*args, **kwargs))
+        return finish(operation(*args, **kwargs))
 
     return run
 
@@ -61,11 +50,11 @@ def _iterating(operation: Callable[P, AsyncGenerator[T, None]]) -> Callable[P, G
         results = operation(*args, **kwargs)
         try:
             while True:
-                yield _finish(results.__anext__())
+                yield finish(results.__anext__())
         except StopAsyncIteration:
             return
         finally:
-            _finish(results.aclose())
+            finish(results.aclose())
 
     return run
 

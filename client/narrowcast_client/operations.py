@@ -198,7 +198,7 @@ async def unload(
 async def delete(
     self: Connection, name: str, version: VersionNumber = None, precision: str | None = None
 ) -> list[Model]:
-    """Removes a model, a version or a variant from the store. Returns the state it left."""
+    """Removes a model or a version from the store. Returns the state it left. A precision is refused."""
     return _models(
         await self._servers.tell(REGISTRY + "Delete", _target(name, version, precision), self._timeout)
     )
