@@ -3,12 +3,12 @@
 An op that is not listed here is taken to combine them all.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
-from narrowcast.graph.facts import Facts
 from narrowcast.graph.walk import op_name, operand
+from narrowcast.tensors import Array
 
 
 def _ops(names: str, domain: str = "") -> frozenset[str]:
@@ -58,9 +58,13 @@ _PRODUCTS = {
     "QLinearMatMul": (0, 3),
 }
 _ONE_AXIS = {"Concat": 0, "LpNormalization": -1, "Split": 0, "TopK": -1}  # with its default
+# Ops whose axes are an operand, which exporters often compute from constants.
+AXES_BY_OPERAND = frozenset({"CumSum", "Pad", "Slice"})
 
 
-def worked_axes(node: ir.Node, position: int, rank: int, facts: Facts) -> Container[int]:
+def worked_axes(
+    node: ir.Node, position: int, rank: int, opset: int, constant: Callable[[ir.Value | None], Array | None]
+) -> Container[int]:
     op, number = op_name(node), node.attributes.get_int
     every = range(rank)
 
@@ -69,7 +73,7 @@ def worked_axes(node: ir.Node, position: int, rank: int, facts: Facts) -> Contai
 
     def parameter(index: int, name: str) -> list[int] | None:
         """A list that older opsets give as an attribute. None if it is absent or not constant."""
-        given = facts.constant(operand(node, index))
+        given = constant(operand(node, index))
         values = node.attributes.get_ints(name) if given is None else given.flat
         return None if values is None else [int(value) for value in values]
 
@@ -84,7 +88,7 @@ def worked_axes(node: ir.Node, position: int, rank: int, facts: Facts) -> Contai
         return only(-1) if position == left else only(-min(rank, 2)) if position == right else ()
     match op:
         case "Softmax" | "LogSoftmax" | "Hardmax":
-            return only(number("axis", -1)) if facts.opset >= 13 else every[number("axis", 1) :]
+            return only(number("axis", -1)) if opset >= 13 else every[number("axis", 1) :]
         case "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization":
             return every[number("axis", -1) :]
         case "BatchNormalization":
@@ -93,7 +97,7 @@ def worked_axes(node: ir.Node, position: int, rank: int, facts: Facts) -> Contai
             return every if any(v.uses() or v.is_graph_output() for v in node.outputs[1:]) else every[1:]
         case "Dropout":
             training = operand(node, 2)
-            mode = facts.constant(training)
+            mode = constant(training)
             return () if training is None or (mode is not None and not mode.any()) else every
         case "Gemm":
             return ([1 - number("transA", 0)], [number("transB", 0)], [])[position]
@@ -118,8 +122,7 @@ def worked_axes(node: ir.Node, position: int, rank: int, facts: Facts) -> Contai
             starts, ends = parameter(1, "starts"), parameter(2, "ends")
             axes = parameter(3, "axes")
             if axes is None and operand(node, 3) is None:
-                count = len(starts) if starts else facts.size(node.inputs[1] or node.outputs[0], 0)
-                axes = list(every[:count])
+                axes = list(every[: len(starts) if starts else rank])
             steps = parameter(4, "steps") if operand(node, 4) else [1] * rank
             if axes is None:
                 return every

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from narrowcast.graph.walk import map_tensors, reference_to
 from narrowcast.tensors import Array
@@ -70,10 +72,9 @@ class Facts:
         proto = ir.serde.serialize_model(light)
         proto.ir_version = max(proto.ir_version, 4)
         try:
-            proto = onnx.shape_inference.infer_shapes(proto)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-            return twins  # the engines say what is wrong with it
-        typed = ir.serde.deserialize_model(proto)
+            typed = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto))
+        except (InferenceError, ValidationError, ValueError, ir.serde.SerdeError):
+            return twins  # the engines say what is wrong with it, if anything
         found: dict[ir.Value, ir.Value] = {}
         for graph, typed_graph in zip(self.model.graphs(), typed.graphs(), strict=True):
             found.update(zip(graph.inputs, typed_graph.inputs, strict=True))

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from narrowcast.errors import InvalidInput
 from narrowcast.graph.facts import optional_inputs
-from narrowcast.graph.validate import MAX_NESTING, check_structure, densify
+from narrowcast.graph.validate import MAX_NESTING, check_structure, check_text, densify, drop_map_types
 from narrowcast.graph.walk import all_tensors, map_tensors, reference_to
 
 MAX_PROTO_BYTES = (1 << 31) - 1  # protobuf's own limit
@@ -30,6 +30,8 @@ def load_model(path: Path | str) -> ir.Model:
     path = Path(path)
     proto = _parse(path)
     try:
+        check_text(proto)
+        drop_map_types(proto)
         densify(proto)
         model = ir.serde.deserialize_model(proto)
         map_tensors(model, lambda tensor: _checked(tensor, path))

@@ -1,7 +1,7 @@
 """How large integers may get on an engine that narrows wide types without saying so.
 
 OpenVINO stores int64 as int32, runs fp64 as fp32, takes some integer ops through fp32 (which ones depends on
-its fusions, so all are assumed to), and saturates where other engines wrap around.
+its fusions, so all are assumed to), saturates where other engines wrap around, and rounds some quotients.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from narrowcast.graph import spans
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.indices import input_bounds, integer_range
 from narrowcast.graph.intervals import Intervals
-from narrowcast.graph.spans import INF, Origin, Span, derive
+from narrowcast.graph.spans import INF, Origin, Span
 from narrowcast.graph.walk import describe, inlined, op_name, subgraphs
 
 STORED = 2**31 - 1  # the largest magnitude that survives a copy
@@ -26,6 +26,7 @@ NOMINAL_SIZE = 16
 
 _CONVERTING = frozenset({"Cast", "CastLike", "DequantizeLinear"})
 _SATURATING = frozenset({"Clip", "Max", "Min"})  # a constant that is out of range still bounds nothing
+_UNMERGED = frozenset({"Concat", "CumSum", "Gather", "Range", "Shape", "Size"})
 _ON_SIZES = frozenset({"Div", "Log", "Pow", "Reciprocal", "ReduceProd"})
 
 
@@ -94,6 +95,7 @@ class _Narrowed(Intervals):
         self._limited = limited
         self._nodes = list(facts.model.graph)
         self._faults: list[_Fault] = []
+        self._reduced: set[ir.Value | None] = set()
 
     def faults(self, limits: list[int]) -> list[_Fault]:
         """After the first call, only those that the limits have a say in."""
@@ -123,54 +125,30 @@ class _Narrowed(Intervals):
 
     def settle(self, node: ir.Node, value: ir.Value, span: Span) -> Span:
         op, where, operands = op_name(node), describe(node), self.operands(node)
-        dtype = self.facts.dtype(value)
-        limits = integer_range(dtype)
-        if op in _ON_SIZES and span.origin == Origin.SIZE and span.magnitude == INF:
-            largest = max(NOMINAL_SIZE, *(operand.magnitude for operand in operands))
-            span = span._replace(low=-largest, high=largest)
-        elif op in ("ConvInteger", "MatMulInteger") and _only_scaled(value):
-            span = span._replace(low=-COMPUTED // 2, high=COMPUTED // 2)  # its rounding is float rounding
-        elif op == "Concat" and span.origin == Origin.REQUEST:
-            operands = [_full_size(part) if part.origin == Origin.SIZE else part for part in operands]
-            span = derive(spans.hull(*operands), operands)
-        elif span.origin == Origin.REQUEST and op in spans.COPYING and operands[0].origin == Origin.SIZE:
-            span = _full_size(span)
-
+        span = _rescaled(op, value, span, operands)
         at_run_time = span.origin > Origin.CONSTANT
-        # Sizes stay in int32, which holds the size of any tensor.
-        exact = COMPUTED if span.origin == Origin.REQUEST else STORED
-        moves = op in spans.COPYING or bool(subgraphs(node)) or op in ("Shape", "Size")
         for position, (source, operand) in enumerate(zip(node.inputs, operands, strict=True)):
-            if source is None:
-                continue
-            if moves:
-                # Slice takes the ends of int64 for "to the end", and the engine keeps that meaning.
-                carried = op in ("Concat", "Slice") or (position == 0 and op != "Loop")
-                largest = INF if carried and operand.origin < Origin.REQUEST else STORED
-                largest = INF if op == "Loop" and position == 0 and not operand.sources else largest
-            elif op in _SATURATING and operand.origin == Origin.CONSTANT and operand.low == operand.high:
-                largest = INF
-            else:
-                largest = STORED if op in _CONVERTING else exact
-            if op in _CONVERTING and not at_run_time:
-                largest = INF  # folded before anything is narrowed
-            self._check(where, source, operand, largest, at_run_time)
-        largest = INF if moves or (op in _CONVERTING and not at_run_time) else exact
-        self._check(
-            where, value, span, STORED if largest == exact and op in _CONVERTING else largest, at_run_time
-        )
+            if source is not None:
+                self._check(
+                    where, source, operand, _operand_limit(node, position, operand, span), at_run_time
+                )
+        self._check(where, value, span, _result_limit(node, span), at_run_time)
 
-        if limits and not span.within(*limits) and dtype is not None:
+        dtype = self.facts.dtype(value)
+        if dtype is None or (limits := integer_range(dtype)) is None:
+            # Once no limit can bound a float, later passes need not follow it.
+            hopeless = any(operand.magnitude == INF and not operand.sources for operand in operands)
+            return span._replace(sources=0) if hopeless and span[:2] == spans.UNBOUNDED else span
+        if not span.within(*limits):
             self._fault(where, f"may wrap around in {dtype.name.lower()}, where the engine saturates", span)
-        divisor = operands[1] if limits and op in ("Div", "Mod") else None
-        if divisor and divisor.origin == Origin.REQUEST and divisor.low <= 0 <= divisor.high:
-            self._fault(where, "may divide an integer by zero, which the engine lets pass", divisor)
-        if (
-            limits is None
-            and span.magnitude == INF
-            and any(o.magnitude == INF and not o.sources for o in operands)
-        ):
-            return span._replace(sources=0) if span.low == -span.high else span  # no limit will bound it
+        if op in ("Div", "Mod") and operands[1].origin == Origin.REQUEST and operands[1].holds(0):
+            self._fault(where, "may divide an integer by zero, which the engine lets pass", operands[1])
+        # The engine merges a reduction with the elementwise ops after it, and keeps fractions between them.
+        merged = op not in _UNMERGED and not self._reduced.isdisjoint(node.inputs)
+        if merged or op.startswith(("Reduce", "MatMul")):
+            self._reduced.add(value)
+        if op == "Div" and at_run_time and (merged or dtype.bitwidth == 8):
+            self._fault(where, "divides integers where the engine rounds instead of truncating", span)
         return span
 
     def _check(self, where: str, value: ir.Value, span: Span, largest: float, at_run_time: bool) -> None:
@@ -180,12 +158,45 @@ class _Narrowed(Intervals):
         elif dtype == ir.DataType.DOUBLE and at_run_time:
             self._fault(where, "is in fp64, which the engine would run as fp32", span)
         elif integer_range(dtype) and span.magnitude > largest:
-            reach = "have no bound" if span.magnitude >= 2**63 - 1 else f"reach {int(span.magnitude):,}"
-            problem = f"has integers that may {reach}, and the engine is exact only up to {int(largest):,}"
-            self._fault(where, problem.replace("may have", "have"), span)
+            reach = "have no bound" if span.magnitude >= 2**63 - 1 else f"may reach {int(span.magnitude):,}"
+            self._fault(where, f"has integers that {reach}; the engine is exact up to {int(largest):,}", span)
 
     def _fault(self, where: str, problem: str, span: Span) -> None:
         self._faults.append(_Fault(where, problem, span.sources))
+
+
+def _rescaled(op: str, value: ir.Value, span: Span, operands: list[Span]) -> Span:
+    """The span of a result, where plain interval arithmetic misjudges sizes or accumulators."""
+    if op in _ON_SIZES and span.origin == Origin.SIZE and span.magnitude == INF:
+        largest = max(NOMINAL_SIZE, *(operand.magnitude for operand in operands))
+        return span._replace(low=-largest, high=largest)
+    if op in ("ConvInteger", "MatMulInteger") and _only_scaled(value):
+        return span._replace(low=-COMPUTED // 2, high=COMPUTED // 2)  # its rounding is float rounding
+    copied = operands[spans.COPYING.get(op, slice(0))]
+    if span.origin == Origin.REQUEST and any(operand.origin == Origin.SIZE for operand in copied):
+        return _full_size(span)
+    return span
+
+
+def _result_limit(node: ir.Node, result: Span) -> float:
+    op = op_name(node)
+    if op in spans.COPYING or op in ("Shape", "Size") or subgraphs(node):
+        return INF  # judged where it is used
+    if op in _CONVERTING:
+        return INF if result.origin == Origin.CONSTANT else STORED  # constants are folded first
+    return COMPUTED if result.origin == Origin.REQUEST else STORED  # arithmetic on sizes stays in int32
+
+
+def _operand_limit(node: ir.Node, position: int, operand: Span, result: Span) -> float:
+    op = op_name(node)
+    # Slice and Loop take the ends of int64 for "no limit", and the engine keeps that meaning.
+    passed_on = op in ("Concat", "Slice") or (position == 0 and (op in spans.COPYING or op == "Loop"))
+    if passed_on and operand.origin < Origin.REQUEST:
+        return INF
+    if op in _SATURATING and operand.origin == Origin.CONSTANT and operand.low == operand.high:
+        return INF
+    limit = _result_limit(node, result)
+    return limit if op in _CONVERTING else min(limit, STORED)
 
 
 def _full_size(span: Span) -> Span:

@@ -82,6 +82,8 @@ class Intervals:
             results = [chosen] * len(results) if op in spans.COPYING else [chosen, *results[1:]]
         elif (ends := self._computed(node, op, operands)) is not None:
             results[0] = derive(ends, operands)
+        elif "Quantize" not in op and "QLinear" not in op:  # those saturate, by definition
+            results[0] = Span(-INF, INF, origin)
         # The results that are places in the operand, or counts of its elements.
         places = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}.get(op)
         if places is not None:
@@ -120,7 +122,7 @@ class Intervals:
                 return spans.power(first, operands[1].high)
             case "EyeLike":
                 return 0, 1
-            case "Trilu" | "ReduceMean":
+            case "Trilu":
                 return hull(first, _ZERO)
             case "Pad" if whole:
                 return hull(first, self[operand(node, 2)])

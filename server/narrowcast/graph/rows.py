@@ -13,7 +13,7 @@ from enum import Enum
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.axes import worked_axes
+from narrowcast.graph.axes import AXES_BY_OPERAND, worked_axes
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.walk import RANDOM, describe, op_name, subgraphs
 from narrowcast.tensors import Array
@@ -50,7 +50,7 @@ _State = _Kind | _Rows
 
 
 def request_values(facts: Facts) -> tuple[set[ir.Value], set[ir.Value]]:
-    """The values that depend on what the inputs hold, and those that depend only on their shapes."""
+    """The values that depend on what the inputs hold; and those that follow from shapes or name axes."""
     held, sized = set(facts.inputs), set[ir.Value]()
 
     def visit(graph: ir.Graph) -> None:
@@ -61,6 +61,8 @@ def request_values(facts: Facts) -> tuple[set[ir.Value], set[ir.Value]]:
                 reads.update(body.outputs, *(inner.outputs for inner in body))
             if not reads.isdisjoint(held) and op_name(node) not in ("Shape", "Size"):
                 held.update(node.outputs)
+                if op_name(node) in AXES_BY_OPERAND:
+                    sized.update(value for value in reads - held if facts.tensor(value) is None)
             elif not (reads.isdisjoint(held) and reads.isdisjoint(sized)):
                 sized.update(node.outputs)
 
@@ -77,6 +79,7 @@ class RowTracker:
         self._facts, self._observed, self._arrays = facts, shapes, arrays
         self._held, self._sized = request_values(facts)
         self._states: dict[ir.Value, _State] = dict.fromkeys(facts.inputs, _Rows(0, 1))
+        self._visited: set[ir.Graph] = set()
         self._input_dims = {dim for value in facts.inputs for dim in facts.shape(value) or ()} - {None}
 
     def check(self) -> None:
@@ -142,6 +145,11 @@ class RowTracker:
     def _selected(self, value: ir.Value) -> _State:
         return _Kind.FIXED if value in self._arrays and np.array_equal(*self._arrays[value]) else _Kind.SIZES
 
+    def _constant(self, value: ir.Value | None) -> Array | None:
+        if value in self._arrays and self._state(value) is _Kind.FIXED:
+            return self._arrays[value][0]
+        return self._facts.constant(value)
+
     def _repeated(self, node: ir.Node) -> _State:
         """A fixed tensor, stretched to a shape that holds the batch size."""
         if node.op_type not in ("ConstantOfShape", "Expand", "Tile"):
@@ -166,7 +174,7 @@ class RowTracker:
             raise across  # a fixed operand would be read by the row's place
         for position, state in rows.items():
             before = self._shapes(node.inputs[position])[0]
-            worked = worked_axes(node, position, len(before), self._facts)
+            worked = worked_axes(node, position, len(before), self._facts.opset, self._constant)
             if state.axis in worked or before[state.axis] != after[axis]:
                 raise across
         runs = {state.run for state in rows.values()}
@@ -206,7 +214,8 @@ class RowTracker:
         if self._state(node.inputs[0]) is not _Kind.FIXED:
             raise Coupled(f"{describe(node)} takes one branch for the whole batch")
         for body in bodies:
-            if body.outputs[index] not in self._states:
+            if body not in self._visited:
+                self._visited.add(body)
                 self._visit(body)
         states = {self._state(body.outputs[index]) for body in bodies}
         if len(states) > 1:

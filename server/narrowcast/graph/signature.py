@@ -12,7 +12,16 @@ from narrowcast_client.codec import datatype_of
 
 def read_signature(model: ir.Model) -> Signature:
     """Raises InvalidInput, naming the tensor, if the protocol cannot carry one."""
-    facts = Facts(inlined(model))
+    try:
+        return _signature(Facts(inlined(model)))
+    except InvalidInput:
+        raise
+    except (TypeError, ValueError, IndexError, ir.serde.SerdeError) as error:
+        # Such as an attribute of the wrong type, or a node without its operands.
+        raise InvalidInput(f"the ONNX model is malformed: {str(error)[:300]}") from None
+
+
+def _signature(facts: Facts) -> Signature:
     inputs = [
         TensorSpec(
             name=value.name or "",

@@ -29,6 +29,9 @@ class Span(NamedTuple):
     def magnitude(self) -> float:
         return max(-self.low, self.high)
 
+    def holds(self, number: float) -> bool:
+        return self.low <= number <= self.high
+
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high
 
@@ -74,7 +77,7 @@ def _rounded(a: Span) -> Ends:
 
 
 def _quotient(a: Span, b: Span) -> Ends:
-    if b.low <= 0 <= b.high:
+    if b.holds(0):
         return UNBOUNDED
     corners = [x / y if abs(x) < INF else math.copysign(INF, x * y) for x in a[:2] for y in b[:2]]
     return min(corners), max(corners)

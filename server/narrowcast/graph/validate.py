@@ -52,6 +52,40 @@ def densify(proto: onnx.ModelProto) -> None:
                     attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
 
 
+def drop_map_types(proto: onnx.ModelProto) -> None:
+    """onnx_ir cannot hold them. Inside a graph they are annotations; at its edge they cannot be served."""
+
+    def is_map(info: onnx.ValueInfoProto) -> bool:
+        return info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type")
+
+    for role, infos in (("input", proto.graph.input), ("output", proto.graph.output)):
+        for info in filter(is_map, infos):
+            advice = "; with skl2onnx, export with options={'zipmap': False}" * (role == "output")
+            raise InvalidInput(
+                f"{role} {info.name!r} holds maps, and the protocol carries only tensors{advice}"
+            )
+    for holder in _node_lists(proto):
+        for info in filter(is_map, holder.value_info):
+            info.ClearField("type")
+
+
+def check_text(proto: onnx.ModelProto) -> None:
+    """protobuf hands over a name that is not UTF-8 as bytes."""
+    names = [opset.domain for opset in proto.opset_import]
+    for holder in _node_lists(proto):
+        names.append(holder.name)
+        for node in holder.node:
+            names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+            names += (attribute.name for attribute in node.attribute)
+        if isinstance(holder, onnx.GraphProto):
+            names += (tensor.name for tensor in holder.initializer)
+            for info in (*holder.input, *holder.output, *holder.value_info):
+                names += (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidInput(f"the ONNX model is corrupt: the name {name[:100]!r} is not UTF-8")
+
+
 def check_structure(model: ir.Model) -> None:
     """Also sorts the nodes: onnxruntime takes them in any order, and the analyses need producers first."""
     if not model.graph.outputs:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from narrowcast.errors import InvalidInput
+
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
@@ -35,10 +37,15 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = change(value.const_value)
-        for node in graph:
-            for name, attribute in tuple(node.attributes.items()):
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, change(attribute.as_tensor()))
+    holders = [*model.functions.values(), *(node for graph in all_graphs(model) for node in graph)]
+    for attributes in (holder.attributes for holder in holders):
+        for name, attribute in tuple(attributes.items()):
+            if attribute.value is None:
+                continue
+            if attribute.type == ir.AttributeType.TENSORS:
+                attributes[name] = ir.AttrTensors(name, [change(tensor) for tensor in attribute.value])
+            elif attribute.type == ir.AttributeType.TENSOR:
+                attributes[name] = ir.AttrTensor(name, change(attribute.value))
 
 
 def all_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
@@ -67,7 +74,10 @@ def inline_functions(model: ir.Model) -> None:
         # ONNX lets the two versions differ only where the ops mean the same; the inliner wants them equal.
         for domain, version in function.opset_imports.items():
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
-    InlinePass()(model)
+    try:
+        InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise InvalidInput(f"the model's functions cannot be expanded: {error}") from None
 
 
 def inlined(model: ir.Model) -> ir.Model:

@@ -27,7 +27,7 @@ TOTAL_BYTES = 128 << 20  # large inputs get fewer feeds
 MAX_FEED_BYTES = 1 << 30
 MAX_TRIALS = 80
 
-_LENGTHS = (48, 16, 8, 128, 4, 1, 2, 3, 512, 16000)
+_LENGTHS = (48, 16, 8, 128, 4, 1, 2, 3, 16000, 512)  # 16000 is a second of audio
 _SIDES = (224, 256, 384, 32, 28, 64, 128, 299, 512, 640, 8, 1)
 
 
