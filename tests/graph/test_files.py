@@ -8,7 +8,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 from narrowcast.errors import InvalidInput
-from narrowcast.graph import files
 from narrowcast.graph.files import load_model, save_model, weight_bytes
 from narrowcast.graph.signature import read_signature
 from tests.graph.building import floats, loaded, on_onnxruntime, proto, saved
@@ -163,12 +162,11 @@ def test_what_onnxruntime_forgives_loads(tmp_path):
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 0])
-def test_a_model_saved_over_its_own_files_still_works(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(files, "SINGLE_FILE_BYTES", limit)
+def test_a_model_saved_over_its_own_files_still_works(tmp_path, limit):
     path = with_external(tmp_path)
     for _ in range(3):
         model = load_model(path)
-        save_model(model, path)
+        save_model(model, path, single_file_bytes=limit)
         onnx.checker.check_model(path, full_check=True)
         np.testing.assert_array_equal(model.graph.initializers["w"].const_value.numpy(), W)
         np.testing.assert_allclose(on_onnxruntime(path)({"x": X})["y"], X @ W, atol=1e-4)

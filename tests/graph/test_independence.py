@@ -61,6 +61,7 @@ def obstacle(path, samples=SAMPLES):
         f"{BATCH} t = Expand(w, s) y = Concat<axis=1>(t, x)",
         "s = Shape(x) n = Gather(s, one) f = Cast<to=1>(n) y = Div(x, f)",
         f"{PLACES} y = Gather(x, r)",
+        f"{BATCH} a = Mul(n, four) b = Div(a, n) f = Cast<to=1>(b) y = Mul(x, f)",
         "y = Slice(x, first, far, first)",
         "p = Concat<axis=0>(first, first, second, first, second, first) y = Pad(x, p)",
         "i = ArgMax<axis=1>(x) y = Cast<to=1>(i)",
@@ -88,6 +89,7 @@ def test_independent_rows(tmp_path, body):
             "Softmax 't' works across",
         ),
         (f"{BATCH} c = Greater(n, fifty) m = Neg(x) y = Where(c, m, x)", "uses the batch size"),
+        (f"{BATCH} a = Div(n, fifty) f = Cast<to=1>(a) y = Add(x, f)", "uses the batch size"),
         ("y = Slice(x, first, sixteen, first)", "works across"),
         ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", "DynamicQuantizeLinear"),
         (

@@ -123,7 +123,7 @@ def _size(tensor: ir.TensorProtocol) -> int:
     return sum(map(len, tensor.string_data())) if isinstance(tensor, ir.StringTensor) else tensor.nbytes
 
 
-def save_model(model: ir.Model, path: Path | str) -> None:
+def save_model(model: ir.Model, path: Path | str, *, single_file_bytes: int = SINGLE_FILE_BYTES) -> None:
     """Writes one file, or for a heavy model also `NAME.data` beside it. Copies one weight at a time."""
     path = Path(path)
     model = model.clone()
@@ -133,7 +133,7 @@ def save_model(model: ir.Model, path: Path | str) -> None:
     # Written aside and then moved, since the model may still be reading the files that it replaces.
     with TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         draft = Path(folder, path.name)
-        if total <= SINGLE_FILE_BYTES and copied <= _COPIED_BYTES:
+        if total <= single_file_bytes and copied <= _COPIED_BYTES:
             with draft.open("wb") as file:
                 _write_inline(model, streamed, file)
         else:

@@ -34,7 +34,7 @@ class Coupled(Exception):
 
 class _Kind(Enum):
     FIXED = "the same whatever the batch"
-    SIZES = "sizes as read from a shape, the batch size among them"
+    SIZES = "sizes from a shape, or their products, with the batch size in some"
     COUNT = "computed from the batch size or from places in the batch"
 
 
@@ -134,6 +134,8 @@ class RowTracker:
             and (op == "Concat" or _Kind.SIZES not in states[1:])
         ):
             return self._selected(value)
+        if kinds <= {_Kind.FIXED, _Kind.SIZES} and self._multiplies_sizes(node):
+            return self._selected(value)
         if op in ("Gather", "GatherND") and isinstance(states[0], _Rows) and states[1] is _Kind.COUNT:
             return self._gathered(node, states[0])
         if kinds & {_Kind.SIZES, _Kind.COUNT}:
@@ -144,6 +146,23 @@ class RowTracker:
 
     def _selected(self, value: ir.Value) -> _State:
         return _Kind.FIXED if value in self._arrays and np.array_equal(*self._arrays[value]) else _Kind.SIZES
+
+    def _multiplies_sizes(self, node: ir.Node) -> bool:
+        """Whether the result is again a number times a power of the batch size, which two runs pin down."""
+        if op_name(node) != "Div":
+            return op_name(node) in ("Mul", "ReduceProd")
+        quotients = self._arrays.get(node.outputs[0])
+        if (
+            quotients is None
+            or quotients[0].dtype.kind != "i"
+            or (abs(quotients[0]) > abs(quotients[1])).any()
+        ):
+            return False
+        a, b = (
+            self._arrays[value] if value in self._arrays else [self._constant(value)] * 2
+            for value in node.inputs
+        )
+        return all(y is not None and np.all(x == q * y) for x, y, q in zip(a, b, quotients, strict=True))
 
     def _constant(self, value: ir.Value | None) -> Array | None:
         if value in self._arrays and self._state(value) is _Kind.FIXED:
