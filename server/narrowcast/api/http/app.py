@@ -128,7 +128,7 @@ async def _send(reply: Reply, send: Send) -> None:
     if size <= _PIECE:
         await send({"type": "http.response.body", "body": b"".join(reply.parts)})
         return
-    for part in map(memoryview, reply.parts):
+    for part in [memoryview(part) for part in reply.parts]:
         for start in range(0, len(part), _PIECE):
             await send(
                 {"type": "http.response.body", "body": part[start : start + _PIECE], "more_body": True}

@@ -117,7 +117,7 @@ def _inputs(
             blobs = blobs[size:]
         else:
             if isinstance(data, Numbers) and datatype in codec.DTYPES:  # two bytes of text may become eight
-                values = min(math.prod(codec._checked_shape(name, shape)[0]), (data.end - data.start) // 2)
+                values = min(math.prod(codec.checked_shape(name, shape)[0]), (data.end - data.start) // 2)
                 size = values * codec.DTYPES[datatype].itemsize
                 check_size("the decoded request", decoded := decoded + size, call.limit)
                 call.hold.add(size)
@@ -148,7 +148,11 @@ def _write(
         return part
 
     for position, (name, array) in enumerate(response.outputs.items()):
-        tensor = {"name": name, "datatype": codec.datatype_of(array.dtype), "shape": array.shape}
+        tensor: dict[str, Any] = {
+            "name": name,
+            "datatype": codec.datatype_of(array.dtype),
+            "shape": array.shape,
+        }
         if name in shared:
             tensor["parameters"] = shared[name]
         elif name in binary:

@@ -64,7 +64,7 @@ def read_object(text: bytes) -> dict[str, Any]:
 
 def read_data(name: str, datatype: str, shape: list[int], data: object) -> Array:
     """Nesting means nothing: the values are taken in row-major order."""
-    dims, count = codec._checked_shape(name, shape)
+    dims, count = codec.checked_shape(name, shape)
     pieces, found = [], 0
     for values in data.slices() if isinstance(data, Numbers) else [data]:
         pieces.append(codec.coerce(name, values, datatype).reshape(-1))
@@ -73,7 +73,7 @@ def read_data(name: str, datatype: str, shape: list[int], data: object) -> Array
     if found != count:
         told = "more" if found > count and isinstance(data, Numbers) else found
         raise InvalidInput(f"tensor {name[:200]!r} has {told} values, but the shape {dims} takes {count}")
-    return codec._shaped(name, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), dims)
+    return codec.shaped(name, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), dims)
 
 
 def write_data(name: str, array: Array) -> Iterator[bytes]:

@@ -1,0 +1,16 @@
+"""A seeded share of the onnx package's node tests. `make interop` runs them all."""
+
+import random
+
+from tests.protocol import node_cases
+from tests.wire import Wire
+
+
+def test_a_share_of_the_node_tests(served):
+    rng = random.Random(0)
+    cases = node_cases.generate(rng.sample(node_cases.OPERATORS, 20))
+    cases = [case for case in rng.sample(cases, 60) if not node_cases.obstacle(case)][:25]
+    assert len(cases) == 25
+    with Wire(served.grpc) as wire:
+        for case in cases:
+            node_cases.check(case, served, wire)
