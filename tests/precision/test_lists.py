@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from benchmarks.generated import resnet50, resnet50_inputs
@@ -10,9 +11,14 @@ from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cpu import CpuDevice
 from narrowcast.engines.cuda.kernels import has_kernel
 from narrowcast.engines.devices import open_device
+from narrowcast.precision.op_lists import OpLists
+from narrowcast.precision.opsets import with_best_opset
+from narrowcast.precision.placement import Placement
+from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.samples import Samples
 from narrowcast.precision.search import find_variant
+from narrowcast.precision.slots import HALVES
 from tests.networks import matrix, network, normal, relative
 from tests.precision.converting import BF16, FP16, FP32, convert, evaluate, nodes, save, worst_error
 from tests.precision.traps import X, model_of
@@ -157,3 +163,14 @@ def test_the_engine_computes_as_the_lists_say(tmp_path):
     with closing(device.load(graph)) as predictor:
         executed = predictor.execution().precisions
     assert (report.executed, executed["MatMul_0"], executed["MatMul_2"]) == ("bf16", "bf16", "fp32")
+
+
+def test_no_cast_splits_a_fused_norm():
+    """Spelled out at an opset where Pow has no bf16, as older exporters write it."""
+    body = """h = MatMul(x, a)  mean = ReduceMean<axes = [-1]>(h)  d = Sub(h, mean)  q = Pow(d, two)
+        v = ReduceMean<axes = [-1]>(q)  e = Add(v, tiny)  r = Sqrt(e)  n = Div(d, r)  y = MatMul(n, b)"""
+    half, device, recipe = HALVES["bf16"], CpuDevice(1), Recipe()
+    model = prepare(ir.from_proto(model_of(body, opset=11, two=2.0, tiny=1e-12)))
+    model = with_best_opset(model, half, OpLists.of(recipe), device, fused=True)
+    assert Placement(model, half, recipe, device, {}, fused=True).kept == {}
+    assert len(Placement(model, half, recipe, device, {}).kept) == 7

@@ -35,7 +35,8 @@ CALM = [
     "{v}s = Shape({q})  {v} = Reshape({p}, {v}s)",
     """{v} = If(yes) <then_branch = t () => (float[n,16] {v}t) {{ {v}t = MatMul({p}, {w}) }},
         else_branch = e () => (float[n,16] {v}e) {{ {v}e = Neg({q}) }}>""",
-    """{v} = Loop(twice, yes, {p}) <body = b (int64 {v}i, bool {v}g, float[n,16] {v}s) => (bool {v}o, float[n,16] {v}t) {{
+    """{v} = Loop(twice, yes, {p}) <body = b (int64 {v}i, bool {v}g, float[n,16] {v}s)
+        => (bool {v}o, float[n,16] {v}t) {{
         {v}o = Identity({v}g)  {v}m = MatMul({v}s, {w})  {v}t = Add({v}m, {q}) }}>""",
 ]
 WILD = [*CALM, "{v} = Mul({p}, {q})", "{v} = Sin({p})", "{v}u = Add({p}, {c})  {v} = Sub({v}u, {c})"]

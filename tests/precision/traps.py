@@ -62,7 +62,8 @@ trap(
     "a loop overflows where no tap can see",
     """h = MatMul(x, a)
     y = Loop(trips, yes, h) <body = step (int64 i, bool go, float[n,16] s) => (bool on, float[n,16] t) {
-        on = Identity(go)  d = MatMul(s, b)  e = Mul(d, big)  f = Mul(e, big)  g = Div(f, big)  t = Div(g, big) }>""",
+        on = Identity(go)  d = MatMul(s, b)  e = Mul(d, big)  f = Mul(e, big)  g = Div(f, big)
+        t = Div(g, big) }>""",
     trips=np.array(2),
     yes=np.array(True),
     big=900.0,
@@ -70,7 +71,8 @@ trap(
 trap(
     "a scan carries state and stacks outputs",
     """h = MatMul(x, a)
-    last, y = Scan(zero, h) <num_scan_inputs = 1, body = step (float[16] s, float[16] row) => (float[16] t, float[16] o) {
+    last, y = Scan(zero, h) <num_scan_inputs = 1, body = step (float[16] s, float[16] row)
+        => (float[16] t, float[16] o) {
         m = MatMul(s, b)  u = Add(m, row)  t = Tanh(u)  o = Identity(t) }>""",
     zero=np.zeros(W),
 )
@@ -88,18 +90,20 @@ trap(
     "a function is called twice with an attribute",
     "h = own.Layer<slope = 0.1>(x, a)  y = own.Layer<slope = 0.3>(h, b)",
     after="""<domain: "own", opset_import: ["": 18]> Layer <slope> (v, w) => (r) {
-        c = Constant<value_float = 1.5>()  m = MatMul(v, w)  s = Mul(m, c)  r = LeakyRelu<alpha: float = @slope>(s) }""",
+        c = Constant<value_float = 1.5>()  m = MatMul(v, w)  s = Mul(m, c)
+        r = LeakyRelu<alpha: float = @slope>(s) }""",
 )
 trap(
     "outputs in odd roles",
     "y = MatMul(x, a)  z = MatMul(y, b)  same = Identity(z)",
-    io=f"(float[n,{W}] x) => (float[n,{W}] y, float[n,{W}] z, float[n,{W}] same, float[n,{W}] x, float[{W},{W}] a)",
+    io="(float[n,16] x) => (float[n,16] y, float[n,16] z, float[n,16] same, float[n,16] x, float[16,16] a)",
 )
 trap("an input has a default", "h = MatMul(x, a)  y = MatMul(h, b)", io=with_input(f"float[{W},{W}] b"))
 trap("one weight feeds a lowered and an fp32 node", "h = MatMul(x, a)  e = Softmax(a)  y = MatMul(h, e)")
 trap(
     "an old opset keeps operands in attributes",
-    """h = MatMul(x, a)  c = Clip<min = -1.0, max = 1.0>(h)  u = Unsqueeze<axes = [0]>(c)  s = Softmax<axis = 2>(u)
+    """h = MatMul(x, a)  c = Clip<min = -1.0, max = 1.0>(h)  u = Unsqueeze<axes = [0]>(c)
+    s = Softmax<axis = 2>(u)
     q = Squeeze<axes = [0]>(s)  y = MatMul(q, b)""",
     opset=9,
 )
@@ -121,12 +125,14 @@ trap(
 )
 trap(
     "part of the model is already fp16",
-    "n16 = Cast<to = 10>(x)  h = MatMul(n16, narrow)  w = Cast<to = 1>(h)  m = MatMul(w, b)  d = Cast<to = 10>(m)  r = Relu(d)  y = Cast<to = 1>(r)",
+    """n16 = Cast<to = 10>(x)  h = MatMul(n16, narrow)  w = Cast<to = 1>(h)  m = MatMul(w, b)
+    d = Cast<to = 10>(m)  r = Relu(d)  y = Cast<to = 1>(r)""",
     narrow=matrix(W, W, 3).astype(np.float16),
 )
 trap(
     "part of the model is already quantized",
-    """q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)  w = DequantizeLinear(codes, fine, zero)
+    """q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
+    w = DequantizeLinear(codes, fine, zero)
     h = MatMul(d, w)  y = MatMul(h, b)""",
     opset=19,
     step=0.03,
@@ -186,7 +192,8 @@ trap(
 )
 trap(
     "an RMS norm squares by multiplying",
-    """s = Mul(x, loud)  h = MatMul(s, a)  q = Mul(h, h)  m = ReduceMean(q, last)  e = Add(m, tiny)  r = Sqrt(e)
+    """s = Mul(x, loud)  h = MatMul(s, a)  q = Mul(h, h)  m = ReduceMean(q, last)  e = Add(m, tiny)
+    r = Sqrt(e)
     d = Div(h, r)  y = MatMul(d, b)""",
     loud=300.0,
     tiny=1e-12,
@@ -211,7 +218,8 @@ trap(
 )
 trap(
     "positions go through a product into a sine",
-    """f = Cast<to = 1>(position)  angle = MatMul(f, rates)  s = Sin(angle)  h = MatMul(x, a)  y = Mul(h, s)""",
+    """f = Cast<to = 1>(position)  angle = MatMul(f, rates)  s = Sin(angle)  h = MatMul(x, a)
+    y = Mul(h, s)""",
     {"position": np.arange(4000, 4024)[:, None]},
     io=with_input("int64[n,1] position"),
     rates=0.6 ** np.arange(W)[None],
@@ -241,7 +249,8 @@ trap(
 )
 trap(
     "suppression gives a variable number of boxes",
-    """h = MatMul(x, a)  g = Sigmoid(h)  scores = Reshape(g, by_class)  kept = NonMaxSuppression(boxes, scores, most, half, half)
+    """h = MatMul(x, a)  g = Sigmoid(h)  scores = Reshape(g, by_class)
+    kept = NonMaxSuppression(boxes, scores, most, half, half)
     y = MatMul(x, b)""",
     {"x": normal(24, 1, W, seed=7)},
     io=f"(float[1,{W}] x) => (float[1,{W}] y, int64[k,3] kept)",

@@ -27,7 +27,7 @@ def load_fp32(
     refusals = []
     for engine in device.engines("fp32"):
         plan = plan_for(engine, "fp32", recipe)
-        for untouched in (True, False) if device.checks_indices(engine) else (False,):
+        for untouched in (True, False) if device.takes_untouched(model, engine) else (False,):
             try:
                 graph = Graph(path, plan) if untouched else stage(model, device, plan, folder)
                 return graph, device.load(graph)

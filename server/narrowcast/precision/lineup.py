@@ -47,7 +47,7 @@ class Lineup:
         shop = self._shop
         model, peaks = self._ready_for(half)
         styles = [HalfCandidate(shop, half, engine, model, peaks)]
-        if shop.device.present and shop.device.native(half.precision) and shop.arithmetic >= _WORTH_FUSING:
+        if self._may_fuse(half):
             fused = HalfCandidate(shop, half, engine, model, peaks, fused=True)
             if fused.placement.nodes != styles[0].placement.nodes:
                 styles.append(fused)
@@ -77,10 +77,16 @@ class Lineup:
             raise nothing_to_lower("int8", (node.reason for node in candidates[0].account(frozenset())[1]))
         return candidates
 
+    def _may_fuse(self, half: Half) -> bool:
+        device = self._shop.device
+        return device.present and device.native(half.precision) and self._shop.arithmetic >= _WORTH_FUSING
+
     def _ready_for(self, half: Half) -> tuple[ir.Model, dict[str, tuple[float, float]]]:
         shop = self._shop
         if half not in self._ready:
-            model = with_best_opset(shop.model, half, OpLists.of(shop.recipe), shop.device)
+            model = with_best_opset(
+                shop.model, half, OpLists.of(shop.recipe), shop.device, fused=self._may_fuse(half)
+            )
             peaks = {}
             if half.precision == "fp16":  # bf16 has fp32's range
                 shop.progress("measuring the range of each tensor")

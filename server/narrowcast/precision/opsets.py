@@ -11,19 +11,22 @@ from narrowcast.errors import Refused
 from narrowcast.precision.edits import is_fp32
 from narrowcast.precision.inference import opset_of, raise_opset, schema_of
 from narrowcast.precision.op_lists import OpLists
+from narrowcast.precision.patterns import fusable
 from narrowcast.precision.slots import Half, takes
 
 _LAST = 22  # the last to bring bfloat16 to ops that older models use, among those that all engines read
 
 
-def with_best_opset(model: ir.Model, half: Half, lists: OpLists, device: Device) -> ir.Model:
+def with_best_opset(model: ir.Model, half: Half, lists: OpLists, device: Device, *, fused: bool) -> ir.Model:
+    """With `fused`, the parts of norms and attention may be lowered too."""
+    gray = lists.gray | {node.op_type for node in (fusable(model) if fused else ())}
     nodes = [node for node in model.graph.all_nodes() if not node.domain]
     ops = {node.op_type for node in nodes if any(map(is_fp32, node.inputs))}
     start = opset_of(model)
 
     def gain(opset: int) -> tuple[int, int]:
         able = {op for op in ops if _can_be(op, half, opset) and device.supports(op, half.name, opset)}
-        return len(able & lists.white), len(able & lists.gray)
+        return len(able & lists.white), len(able & gray)
 
     def keeps_kernels(opset: int) -> bool:
         # A deprecated op, such as Upsample, is replaced on the way.

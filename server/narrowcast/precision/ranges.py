@@ -35,7 +35,7 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
             huge = f"the constant {peak:.3g} is beyond {half.precision}" if peak > half.reach else ""
             if huge := huge or carries.get(value, ""):
                 found.append(huge)
-                # A mask's product is zero or huge. One that was seen to be neither is a small value scaled up.
+                # A mask's product is zero or huge. One seen to be neither is a small value scaled up.
                 seen = peaks.get(str(node.outputs[0].name), (0, np.inf))[1]
                 scales = op == "Mul" and value not in carries and seen < half.largest
                 if op in _PASSES_ON and index not in _ABSORBS.get(op, ()) and not scales:

@@ -18,6 +18,7 @@ _MARGINS_FOR_FEW = (0.8, 0.8)
 _WORST_ROWS, _OTHER_ROWS = 2, 8  # for ranking: the worst find an overflow, and a spread of others the rest
 _HARM_INFERENCES = 800  # ranking takes as long as this many fp32 inferences...
 _HARM_SECONDS = (30.0, 150.0)  # ...within these bounds
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _GUESSES = 4  # then plain bisection, whose length is certain
 _FAR = 10  # times the tolerance: past this, an error is no longer a sum of small ones
 # Among many units, bisection ends once it could win back only this share of the arithmetic.
@@ -88,7 +89,9 @@ class _Search:
             raise _refusal(candidate, failed, "there is no node to lift")
         floor = self.check(frozenset(), margin)[-1]
         if not floor.holds(shop.tolerance, margin):
-            raise _refusal(candidate, floor, f"that is with no node in {candidate.precision}")
+            draws = any(node.op_type.startswith(_RANDOM) for node in candidate.model.graph.all_nodes())
+            hint = ", and the model draws random numbers, so two runs may never agree" if draws else ""
+            raise _refusal(candidate, floor, f"that is with no node in {candidate.precision}{hint}")
         harm, order = self._ranked(units, failed)
         left = [*itertools.accumulate((harm[unit] for unit in reversed(order)), initial=0.0)][::-1]
         too_few, enough = 0, len(order)
