@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.precision.compare import relative_error
-from narrowcast.precision.int8.layers import Layer
+from narrowcast.precision.int8.layers import Layer, sole_reader
 from narrowcast.precision.int8.observe import Observations, split_rows
 from narrowcast.precision.int8.ranges import Grid
 from narrowcast.precision.int8.regions import activation_of, data_inputs, needs_float, region, result_of
@@ -67,7 +67,8 @@ def write_convolutions(
         if not float_results or node.op_type != "Add":
             for value in data_inputs(node):
                 # A maximum of codes is the code of the maximum, so one grid serves both sides.
-                held.setdefault(value, held[result] if node.op_type == "MaxPool" else grids[str(value.name)])
+                pooled = node.op_type == "MaxPool" and sole_reader(value)
+                held.setdefault(value, held[result] if pooled else grids[str(value.name)])
     written = {result_of(node) for node in inside}
     for node in inside:
         pin(node)

@@ -96,10 +96,9 @@ def _smooth(writer: Writer, nodes: list[ir.Node], form: RowFormat) -> ir.Value:
         return rows
     gain, shift = _folding_slots(rows, nodes, len(form.spread))
     if gain:
-        gain[0].replace_input_with(gain[1], writer.constant(constant(required(*gain)) / form.spread))
+        _set(writer, gain, _array(gain) / form.spread)
         if shift:
-            smoothed = form.smooth(np.asarray(constant(required(*shift))))
-            shift[0].replace_input_with(shift[1], writer.constant(smoothed))
+            _set(writer, shift, form.smooth(_array(shift)))
         return rows
     if form.centre is not None:
         rows = writer.add(nodes[0], "Sub", [rows, form.centre])
@@ -113,7 +112,7 @@ def _replace(writer: Writer, node: ir.Node, product: Product, coded: ir.Value, s
     terms = [term for term in (product.bias, product.correction) if term is not None]
     follower = sole_reader(node.outputs[0])
     if terms and (slot := _constant_slot(follower, "Add", product.codes.shape[1])):
-        slot[0].replace_input_with(slot[1], writer.constant(sum(terms, constant(required(*slot)))))
+        _set(writer, slot, sum(terms, _array(slot)))
     elif terms:
         result = writer.add(node, "Add", [result, sum(terms[1:], terms[0])])
     take_over(node.outputs[0], result)
@@ -150,6 +149,14 @@ def _constant_slot(node: ir.Node | None, op: str, width: int) -> Slot | None:
     if node is None or op_of(node) != op:
         return None
     return next(((node, index) for index in (1, 0) if _is_vector(node.inputs[index], width)), None)
+
+
+def _array(slot: Slot) -> Array:
+    return np.asarray(constant(required(*slot)))
+
+
+def _set(writer: Writer, slot: Slot, array: Array) -> None:
+    slot[0].replace_input_with(slot[1], writer.constant(array))
 
 
 def _is_vector(value: ir.Value | None, width: int) -> bool:

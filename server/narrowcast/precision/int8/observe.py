@@ -38,7 +38,8 @@ class Observations:
         """The finite input rows of a layer in random order, once. There are none inside a subgraph."""
         parts = self.drawn.pop(rows_key(layer), None) or [np.empty((0, layer.width))]
         rows = np.concatenate(parts).astype(np.float32)
-        return rows[np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(rows).all(axis=1)))]
+        finite = np.flatnonzero(np.isfinite(rows).all(axis=1))
+        return np.asarray(rows[np.random.default_rng(0).permutation(finite)])
 
 
 def rows_key(layer: Layer) -> str:

@@ -36,7 +36,8 @@ def region(
 
     With `calibrated`, a carrier must have all its values named there.
     """
-    reached, results = [], set()
+    reached: list[ir.Node] = []
+    results: set[ir.Value] = set()
     for node in graph:
         if node in convs or (_can_carry(node, calibrated) and not results.isdisjoint(node.inputs)):
             reached.append(node)
