@@ -12,7 +12,7 @@ from narrowcast.precision.edits import is_fp32
 from narrowcast.precision.inference import opset_of, raise_opset, schema_of
 from narrowcast.precision.op_lists import OpLists
 from narrowcast.precision.patterns import fusable
-from narrowcast.precision.slots import Half, takes
+from narrowcast.precision.slots import Half, op_takes
 
 _LAST = 22  # the last to bring bfloat16 to ops that older models use, among those that all engines read
 
@@ -25,7 +25,7 @@ def with_best_opset(model: ir.Model, half: Half, lists: OpLists, device: Device,
     start = opset_of(model)
 
     def gain(opset: int) -> tuple[int, int]:
-        able = {op for op in ops if _can_be(op, half, opset) and device.supports(op, half.name, opset)}
+        able = {op for op in ops if op_takes(op, opset, half) and device.supports(op, half.name, opset)}
         return len(able & lists.white), len(able & gray)
 
     def keeps_kernels(opset: int) -> bool:
@@ -45,8 +45,3 @@ def with_best_opset(model: ir.Model, half: Half, lists: OpLists, device: Device,
             except Refused:
                 continue  # the report names the nodes that the old opset keeps in fp32
     return model
-
-
-def _can_be(op: str, half: Half, opset: int) -> bool:
-    schema = schema_of(op, opset)
-    return schema is not None and any(takes(op, formal.type_str, opset, half) for formal in schema.inputs)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from narrowcast.graph.walk import subgraphs
@@ -55,7 +56,7 @@ def slots_of(node: ir.Node, opset: int, half: Half) -> Slots | None:
     inputs, outputs = formal_types(node, schema)
     floats = [formal for formal, value in zip(inputs, node.inputs, strict=True) if is_fp32(value)]
     lowered = set(floats if node.op_type in _ONE_TYPE else floats[:1])
-    if not lowered or not all(takes(node.op_type, formal, opset, half) for formal in lowered):
+    if not lowered or not all(formal in _allowing(schema, half.name) for formal in lowered):
         return None
     results = []
     for index, (formal, value) in enumerate(zip(outputs, node.outputs, strict=True)):
@@ -68,10 +69,16 @@ def slots_of(node: ir.Node, opset: int, half: Half) -> Slots | None:
     return Slots(tuple(operands), tuple(results)) if all(map(is_fp32, values)) else None
 
 
-def takes(op: str, formal: str, opset: int, half: Half) -> bool:
-    """Whether the type parameter `formal` of `op` may be `half`."""
-    schema = schema_of(op, opset)
-    return schema is not None and any(
-        constraint.type_param_str == formal and f"tensor({half.name})" in constraint.allowed_type_strs
-        for constraint in schema.type_constraints
-    )
+def op_takes(op: str, opset: int, half: Half) -> bool:
+    """Whether a node of `op` on fp32 operands could be lowered at that opset."""
+    if (schema := schema_of(op, opset)) is None:
+        return False
+    floats = [formal.type_str for formal in schema.inputs if formal.type_str in _allowing(schema, "float")]
+    return bool(floats) and _allowing(schema, half.name).issuperset(floats if op in _ONE_TYPE else floats[:1])
+
+
+def _allowing(schema: onnx.defs.OpSchema, dtype: str) -> set[str]:
+    """The type parameters that may be `dtype`."""
+    return {
+        one.type_param_str for one in schema.type_constraints if f"tensor({dtype})" in one.allowed_type_strs
+    }
