@@ -1,15 +1,20 @@
 from contextlib import closing
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from narrowcast.engines.cpu import CpuDevice
 from narrowcast.engines.ort import reference
 from narrowcast.graph.files import load_model
 from narrowcast.graph.signature import read_signature
+from narrowcast.precision.lowering import emulate
+from narrowcast.precision.placement import Placement
+from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import TOLERANCES, Recipe
 from narrowcast.precision.samples import load_samples
 from narrowcast.precision.search import find_variant
+from narrowcast.precision.slots import HALVES
 from tests.precision.converting import FP16, FP32, convert, evaluate, save, worst_error
 from tests.precision.traps import TRAPS
 
@@ -70,3 +75,15 @@ def test_positions_stay_exact_when_the_samples_are_short(tmp_path):
     result = convert(tmp_path, model, feeds | {"position": feeds["position"] % 4})
     assert worst_error(evaluate(model, feeds), evaluate(result.model, feeds)) < 0.01
     assert result.reasons("MatMul") == ["it is position arithmetic"]
+
+
+def test_a_fully_masked_row_stays_finite_in_fused_bf16():
+    source, _ = TRAPS["a mask is multiplied out"]
+    model, half = prepare(ir.from_proto(source)), HALVES["bf16"]
+    nodes = Placement(model, half, Recipe(), CpuDevice(1), {}, fused=True).nodes
+    assert "Softmax_5" in nodes
+    masked = {"x": np.ones((2, 16), np.float32)}
+    assert (
+        worst_error(evaluate(source, masked), evaluate(ir.to_proto(emulate(model, nodes, half)), masked))
+        < 0.02
+    )

@@ -10,7 +10,7 @@ from narrowcast.precision.edits import PINNED, is_constant, is_fp32, op_of
 from narrowcast.precision.inference import opset_of
 from narrowcast.precision.op_lists import EXACT, MOVES, WHITE, OpLists
 from narrowcast.precision.patterns import fusable, position_arithmetic
-from narrowcast.precision.ranges import out_of_range
+from narrowcast.precision.ranges import has_edge_constant, out_of_range
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.slots import Half, slots_of
 
@@ -60,6 +60,8 @@ class Placement:
         self.by_recipe = bool(nodes) and all(kept_by_recipe(node, recipe) for node in white or nodes)
         free = [node for node in nodes if node.name not in self.kept]
         self._leaders = {node for node in free if node.op_type in self._lists.white or _is_embedding(node)}
+        if fused:  # a mask made in fp32 would become infinite at its cast, and a fully masked row NaN
+            self._leaders.update(node for node in free if has_edge_constant(node, half))
         if not any(node.op_type in WHITE | self._lists.white for node in model.graph.all_nodes()):
             self._leaders = set(free)  # there is nothing for gray nodes to follow
         # Inputs that arrive in 16 bits lead too.

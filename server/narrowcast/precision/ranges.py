@@ -59,6 +59,12 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
     return reasons
 
 
+def has_edge_constant(node: ir.Node, half: Half) -> bool:
+    """Whether it reads a scalar that rounds to `half`'s largest as a weight, but overflows in a Cast."""
+    scalars = (value for value in node.inputs if value and is_fp32(value) and value.shape in ([], [1]))
+    return any(half.largest < _constant_peak(value) <= half.reach for value in scalars)
+
+
 def _constant_peak(value: ir.Value) -> float:
     return 0.0 if value.const_value is None else _peak(value.const_value.numpy())
 
