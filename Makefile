@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Tests start many interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint install constraints
 demo: $(INSTALLED)
@@ -66,7 +68,7 @@ interop: $(INSTALLED) .cache/interop/installed
 	$(@D)/kserve/bin/pip install --quiet --no-deps --platform manylinux_2_38_x86_64 --target $(@D)/perf \
 		perf-analyzer==2.60.0
 	micromamba create --yes --quiet --prefix $(abspath $(@D))/tools --override-channels --channel conda-forge \
-		grpcurl sysroot_linux-64=2.39 libstdcxx zlib
+		grpcurl sysroot_linux-64=2.39 libstdcxx openssl zlib
 	touch $@
 
 # The endurance tests at full length: about 20 minutes.
@@ -95,4 +97,21 @@ PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0
 	cd $(@D)/apt && $(APT) update && $(APT) download nghttp2-client libnghttp2-14 libjemalloc2 'libev4*'
 	for package in $(@D)/apt/*.deb; do dpkg-deb --extract $$package $(@D); done
 	rm -rf $(@D)/apt
+	touch $@
+
+# Needs an NVIDIA GPU and `.venv/bin/pip install --editable ".[cuda]"`, and no network.
+.PHONY: gpu-check
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+# int8 and auto on unseen real inputs, beside the stock quantizers; rewrites the table in docs/accuracy.md.
+.PHONY: accuracy
+accuracy: $(INSTALLED) models .cache/stock-venv/installed
+	$(BIN)/python -m benchmarks.accuracy $(MODELS)
+
+# NNCF reports usage only through openvino-telemetry.
+.cache/stock-venv/installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet nncf==3.4.0 onnx==1.24.0 onnxruntime==1.32.0
+	$(@D)/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@

@@ -9,7 +9,7 @@ from tests.networks import dense, matrix, normal, relative, scaled
 from tests.protocol.support import X, answered_by
 
 
-def load(triton, name, files=None, **config):
+def load(triton, name, files=None, /, **config):
     triton.load_model(name, config=json.dumps(config), files=files)
 
 
@@ -32,6 +32,14 @@ def test_load_with_files_then_unload_and_load(triton, served):
             f"audit: {line} peer={'http' if triton.transport == 'http' else 'ipv4'}:127.0.0.1:"
             in served.output()
         )
+
+
+def test_every_version_that_the_policy_selects_is_ready(triton):
+    name = f"several-{triton.transport}"
+    files = {f"file:{n}/model.onnx": scaled(n).SerializeToString() for n in (1, 2, 3)}
+    load(triton, name, files, version_policy={"latest": {"num_versions": 2}})
+    assert states(triton, name) == {"2": "READY", "3": "READY"}
+    assert answered_by(triton.run(name))[0] == "3"
 
 
 def test_new_bytes_under_a_used_number_get_the_next_one(triton):

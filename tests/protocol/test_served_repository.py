@@ -54,6 +54,7 @@ def test_version_numbers_and_policy_are_kept(triton):
     assert triton.get_model_metadata("bare").versions == ["7"]
     assert triton.get_model_metadata("picked").versions == ["2", "7"]
     for version, factor in [("", 7), ("2", 2), ("7", 7)]:
+        assert triton.is_model_ready("picked", version)
         np.testing.assert_array_equal(triton.run("picked", model_version=version).as_numpy("y"), factor * X)
     with triton.fails("NOT_FOUND", "no version '9'"):
         triton.run("picked", model_version="9")

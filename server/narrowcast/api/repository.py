@@ -63,6 +63,8 @@ def load(registry: Registry, request: RepositoryModelLoadRequest, watcher: Watch
     for number, own in contents.items():
         upload = Upload(name, own, recipe, serving, number, make_default=number == numbers[-1])
         version, _ = registry.admin.upload(upload, watcher)
+        if not upload.make_default:  # every version that the policy selects is ready, as in Triton
+            registry.admin.load(name, version)
     registry.refused.pop(name, None)
     return version
 
