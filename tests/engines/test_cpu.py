@@ -150,20 +150,24 @@ def test_predictors_that_share_weights_run_at_once(engine, tmp_path):
 def test_a_pool_holds_its_weights_once_and_gives_them_back(engine, tmp_path):
     def resident():
         return_free_memory()
-        pages = Path("/proc/self/statm").read_text().split()
-        return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE")
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     weight, device = normal(4096, 2048), CpuDevice(24)
     model = model_of("(float[n, 4096] x) => (float[n, 2048] y) { y = MatMul(x, w) }", w=weight)
     graph = stage(model, device, RunPlan(engine=engine), tmp_path)
+    feeds = {"x": normal(1, 4096)}
+    with closing(device.load(graph)) as first:  # pages in the runtime's own code
+        first.run(feeds)
     start = resident()
     pool = device.load_pool(graph)
-    kept = [predictor.run({"x": normal(1, 4096)}) for predictor in pool]
+    for predictor in pool:
+        predictor.warm_up(feeds, batch_limit=1)
+    kept = [predictor.run(feeds) for predictor in pool]
     held = resident() - start
     for predictor in pool:
         predictor.close()
     assert len(kept) == 3
-    assert weight.nbytes / 2 < held < 2.5 * weight.nbytes
+    assert weight.nbytes / 2 < held < 1.6 * weight.nbytes
     assert resident() - start < weight.nbytes / 2
 
 

@@ -10,6 +10,7 @@ import pytest
 from benchmarks.generated import resnet50, resnet50_inputs
 from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cuda.device import CudaDevice
+from narrowcast.engines.cuda.driver import Gpu
 from narrowcast.engines.cuda.kernels import has_kernel
 from narrowcast.engines.cuda.sessions import Sessions
 from narrowcast.engines.cuda.tensorrt import require_profile
@@ -50,6 +51,11 @@ def test_serving_on_cuda_without_a_gpu_exits_with_the_cause(tmp_path):
 def test_auto_says_which_device_it_took_and_why():
     with Server("--device", "auto", env=NO_GPU) as server:
         assert server.wait_for(r"device: cpu.*NVIDIA driver", timeout=1)
+
+
+def test_a_provider_that_cannot_start_never_becomes_the_cpu():
+    with pytest.raises(Refused, match="CUDA"):
+        CudaDevice("cuda", [Gpu(999, "no such GPU", 9, "")]).prove()
 
 
 def test_an_absent_device_converts_but_never_loads(tmp_path):

@@ -8,6 +8,7 @@ from narrowcast.engines import plugins
 from narrowcast.engines.base import Device
 from narrowcast.engines.cpu import CpuDevice
 from narrowcast.engines.cuda.driver import Gpu, find_gpus
+from narrowcast.engines.failures import load_failure
 from narrowcast.errors import InvalidInput, NarrowcastError, Refused
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def place(model: "ir.Model", device: Device) -> tuple[Device, str]:
     from narrowcast.graph.walk import inlined, op_name
 
     facts = Facts(inlined(model))
-    lacking = {}
+    lacking = set()
     for node in facts.model.graph.all_nodes():
         # The first operand types a kernel, except where it is a condition.
         operands = node.inputs[1:] if node.op_type == "Where" else node.inputs
@@ -59,10 +60,13 @@ def place(model: "ir.Model", device: Device) -> tuple[Device, str]:
         kind = (dtype.name if dtype else "float").lower()
         opset = facts.model.opset_imports.get(node.domain, 1)
         if node.op_type != "Constant" and not device.supports(op_name(node), kind, opset):
-            lacking[f"{op_name(node)} on {kind}"] = None
+            lacking.add(f"{op_name(node)} on {kind}")
     if not lacking:
         return device, ""
-    return CpuDevice(), f"runs on the CPU, because {device.name} has no kernel for {', '.join(lacking)}"
+    return (
+        CpuDevice(),
+        f"runs on the CPU, because {device.name} has no kernel for {', '.join(sorted(lacking))}",
+    )
 
 
 def _best_device(threads: int | None, gpu_memory: int | None) -> Device:
@@ -81,7 +85,10 @@ def _open_cuda(name: str, memory: int | None) -> Device:
         if int(number) >= len(gpus):
             raise Refused(f"the visible GPUs are numbered 0 to {len(gpus) - 1}")
         gpus = [gpus[int(number)]]
-    return _cuda_device(name, gpus, memory)
+    try:
+        return _cuda_device(name, gpus, memory)
+    except Exception as error:
+        raise load_failure(error, "CUDA") from None
 
 
 def _cuda_device(name: str, gpus: list[Gpu], memory: int | None) -> Device:

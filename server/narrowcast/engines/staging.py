@@ -11,9 +11,12 @@ from narrowcast.graph.files import save_model
 from narrowcast.graph.guards import add_guards
 from narrowcast.graph.walk import inline_functions
 
+# The runtimes map weights that lie in a file of their own. OpenVINO would hold inline ones twice.
+_SINGLE_FILE_BYTES = 4 << 20
+
 
 def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph:
-    """Writes folder/model.onnx and leaves `model` unchanged. Refused if the engine must not run it."""
+    """Writes model.onnx and any data in `folder`. Leaves `model` as is. Refused if unfit for the engine."""
     model = model.clone()  # the weights are shared, not copied
     if model.functions:
         inline_functions(model)
@@ -22,7 +25,7 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
         plan = plan.model_copy(update={"guards": add_guards(model)})
     defuse_divisions(model)  # on any device: it may leave the node to a CPU
     folder.mkdir(parents=True, exist_ok=True)
-    save_model(model, folder / "model.onnx")
+    save_model(model, folder / "model.onnx", single_file_bytes=_SINGLE_FILE_BYTES)
     # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return Graph(folder / "model.onnx", plan, cache=folder / "cache")

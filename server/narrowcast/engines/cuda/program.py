@@ -75,7 +75,7 @@ class CudaProgram(Program):
             binding = bind(session, self._place, inputs, outputs)
             options = run_options(gpu_graph_id=str(next(numbers)))
 
-            def replay(_held: object = (stream, lease)) -> None:
+            def replay(_lease: object = lease) -> None:
                 session.run_with_iobinding(binding, options)
 
             try:
