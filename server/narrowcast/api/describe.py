@@ -35,10 +35,12 @@ def model_config(name: str, model: Description) -> ModelConfig:
     """A model that is batched has a max_batch_size, and then its dims leave out the batch axis."""
     rows = model.options.max_batch_size
     if rows is None:
-        rows = model.batch_limit if model.batch_limit > 1 else 0
+        # Triton's clients add the batch axis to every input, and cannot work with one that has no other.
+        plain = all(len(wire_shape(spec)) > 1 and not spec.optional for spec in model.signature.inputs)
+        rows = model.batch_limit if model.batch_limit > 1 and plain else 0
     config = ModelConfig(name=name, platform=_PLATFORM, backend="narrowcast", max_batch_size=rows)
     config.parameters["precision"].string_value = model.precision
-    if model.batch_limit > 1:
+    if rows and model.batch_limit > 1:
         config.dynamic_batching.SetInParent()
     for tensors, specs in ((config.input, model.signature.inputs), (config.output, model.signature.outputs)):
         for spec in specs:

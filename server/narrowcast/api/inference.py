@@ -30,7 +30,6 @@ class Wish:
 
 
 Wishes = dict[str, Wish]
-Shared = dict[str, dict[str, str | int]]  # the parameters of the outputs that went into shared memory
 
 
 class Inference:
@@ -59,8 +58,8 @@ class Inference:
                 wishes[name] = Wish(classes, span)
         return wishes
 
-    def grant(self, wishes: Wishes, response: Response) -> Shared:
-        """Puts classes in the place of scores, and writes to shared memory."""
+    def grant(self, wishes: Wishes, response: Response) -> set[str]:
+        """Puts classes in the place of scores. Returns the outputs that went into shared memory."""
         shared = []
         for name, wish in wishes.items():
             if wish.classes:
@@ -73,10 +72,7 @@ class Inference:
                 wish.span.check_room(len(data))
         for span, data in shared:
             span.write(data)
-        return {
-            span.tensor: {REGION: span.region.name, _OFFSET: span.offset, _SIZE: len(data)}
-            for span, data in shared
-        }
+        return {span.tensor for span, _ in shared}
 
     def _span(self, name: str, parameters: Parameters) -> Span:
         region = self._regions.find(text(parameters, REGION))

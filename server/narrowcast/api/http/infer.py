@@ -12,7 +12,7 @@ from narrowcast.api.http import compression
 from narrowcast.api.http.compression import Part
 from narrowcast.api.http.exchange import Call, Reply
 from narrowcast.api.http.json_text import Numbers, read_data, read_object, write_data
-from narrowcast.api.inference import REGION, Inference, Parameters, apply_parameters, count, raw, wait
+from narrowcast.api.inference import REGION, Inference, apply_parameters, count, raw, wait
 from narrowcast.errors import InvalidInput, NarrowcastError, Unsupported
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.request import Request, Response
@@ -49,9 +49,9 @@ def infer(inference: Inference, call: Call) -> Reply:
         raise
 
     response = wait(inference.submit(request, True), call.caller)
-    shared = inference.grant(wishes, response) if wishes else {}
+    shared = inference.grant(wishes, response) if wishes else set()
     call.hold.resize(0)
-    in_binary = {name for name in response.outputs if binary.get(name, usually)}
+    in_binary = {name for name in response.outputs if binary.get(name, usually)} - shared
     reply = _write(call, response, request_id, in_binary, shared)
     if coding := compression.choose(call.headers.get(b"accept-encoding", b"")[:200]):
         headers = [*reply.headers, (b"content-encoding", coding)]
@@ -126,9 +126,7 @@ def _inputs(
         raise InvalidInput(f"{len(blobs)} bytes after the JSON belong to no input's {_BINARY_SIZE}")
 
 
-def _write(
-    call: Call, response: Response, request_id: str, binary: set[str], shared: Mapping[str, Parameters]
-) -> Reply:
+def _write(call: Call, response: Response, request_id: str, binary: set[str], shared: set[str]) -> Reply:
     head: dict[str, Any] = {"model_name": response.model, "model_version": response.version}
     if request_id:
         head["id"] = request_id
@@ -153,13 +151,11 @@ def _write(
             "datatype": codec.datatype_of(array.dtype),
             "shape": array.shape,
         }
-        if name in shared:
-            tensor["parameters"] = shared[name]
-        elif name in binary:
+        if name in binary:
             blobs.append(counted(raw(array)))
             tensor["parameters"] = {_BINARY_SIZE: len(blobs[-1])}
         text += (b"," if position else b"", orjson.dumps(tensor)[:-1])
-        if "parameters" not in tensor:
+        if name not in binary and name not in shared:
             text += (b',"data":', *map(counted, write_data(name, array)))
         text.append(b"}")
     text.append(b"]}")

@@ -104,7 +104,7 @@ class InferenceService:
         return inference.submit(request, inline), wishes
 
     def _reply(self, response: Response, wishes: Wishes | None, request_id: str, in_stream: bool) -> bytes:
-        shared = self._inference.grant(wishes, response) if wishes else None
+        shared = self._inference.grant(wishes, response) if wishes else ()
         data = write_response(response, request_id, shared, in_stream)
         check_size("the response", len(data), self._limit)  # grpcio's own check would end a stream
         return data

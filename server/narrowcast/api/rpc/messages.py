@@ -1,10 +1,10 @@
 """ModelInfer messages to requests, and responses to the bytes of ModelInfer messages."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from narrowcast.api.budget import Hold
-from narrowcast.api.inference import REGION, Inference, Parameters, Shared, Wishes, apply_parameters, raw
+from narrowcast.api.inference import REGION, Inference, Parameters, Wishes, apply_parameters, raw
 from narrowcast.errors import InvalidInput
 from narrowcast.serving.request import Request, Response
 from narrowcast.tensors import Array
@@ -30,17 +30,17 @@ def read_request(
     return request, None
 
 
-def write_response(response: Response, request_id: str, shared: Shared | None, in_stream: bool) -> bytes:
+def write_response(response: Response, request_id: str, shared: Container[str], in_stream: bool) -> bytes:
     """Fields may follow each other in any order, so tensors go after a cached head and are copied once."""
     arrays = response.outputs
     layout = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
     head = _head(response.model, response.version, response.precision, response.fallback, layout, in_stream)
-    parts: list[bytes | memoryview] = [_with_regions(head, shared) if shared else head]
+    parts: list[bytes | memoryview] = [head]
     if request_id:
         encoded = request_id.encode()
         parts += (_ID, _varint(len(encoded)), encoded)
     for name, array in arrays.items():
-        data = b"" if shared and name in shared else raw(array)  # clients find an output's bytes by position
+        data = b"" if name in shared else raw(array)  # clients find an output's bytes by position
         parts += (_RAW_OUTPUT, _varint(len(data)), data)
     if in_stream:
         parts[:0] = (_STREAM_RESPONSE, _varint(sum(map(len, parts))))
@@ -88,16 +88,6 @@ def _refuse_contents(tensor: ModelInferRequest.InferInputTensor, other: str) -> 
 
 def _plain(parameters: Mapping[str, InferParameter]) -> Parameters:
     return {name: value for name, parameter in parameters.items() for _, value in parameter.ListFields()}
-
-
-def _with_regions(head: bytes, shared: Shared) -> bytes:
-    message = ModelInferResponse.FromString(head)
-    for output in message.outputs:
-        for name, value in shared.get(output.name, {}).items():
-            setattr(
-                output.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value
-            )
-    return message.SerializeToString()
 
 
 @functools.lru_cache(4096)
