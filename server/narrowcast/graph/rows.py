@@ -76,7 +76,8 @@ class RowTracker:
     def __init__(
         self, facts: Facts, shapes: Mapping[ir.Value, list[Dims]], arrays: Mapping[ir.Value, list[Array]]
     ) -> None:
-        self._facts, self._observed, self._arrays = facts, shapes, arrays
+        self._facts, self._observed = facts, shapes
+        self._arrays: dict[ir.Value | None, list[Array]] = dict(arrays.items())
         self._held, self._sized = request_values(facts)
         self._states: dict[ir.Value, _State] = dict.fromkeys(facts.inputs, _Rows(0, 1))
         self._visited: set[ir.Graph] = set()
@@ -145,7 +146,8 @@ class RowTracker:
         )
 
     def _selected(self, value: ir.Value) -> _State:
-        return _Kind.FIXED if value in self._arrays and np.array_equal(*self._arrays[value]) else _Kind.SIZES
+        seen = self._arrays.get(value)
+        return _Kind.FIXED if seen and np.array_equal(seen[0], seen[1]) else _Kind.SIZES
 
     def _multiplies_sizes(self, node: ir.Node) -> bool:
         """Whether the result is again a number times a power of the batch size, which two runs pin down."""

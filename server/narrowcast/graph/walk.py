@@ -37,8 +37,8 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = change(value.const_value)
-    holders = [*model.functions.values(), *(node for graph in all_graphs(model) for node in graph)]
-    for attributes in (holder.attributes for holder in holders):
+    tables = [node.attributes for graph in all_graphs(model) for node in graph]
+    for attributes in (*tables, *(function.attributes for function in model.functions.values())):
         for name, attribute in tuple(attributes.items()):
             if attribute.value is None:
                 continue

@@ -155,7 +155,7 @@ def _is_float(array: Array) -> bool:
 def _louder(array: Array) -> Array:
     if not _is_float(array):
         return array
-    largest = float(ml_dtypes.finfo(array.dtype).max)
+    largest = float(np.finfo(np.float16).max) if array.dtype == np.float16 else 1e38
     with np.errstate(over="ignore"):
         return np.clip(array.astype(np.float64) * LOUDNESS, -largest, largest).astype(array.dtype)
 
