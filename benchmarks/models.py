@@ -36,6 +36,11 @@ class Source:
     loader: str = ""  # the transformers class to export from; none where the repository has ONNX
     output: str = "logits"
 
+    @property
+    def causal(self) -> bool:
+        """It is exported to score the next token only, so its text is padded on the left."""
+        return self.loader == "AutoModelForCausalLM"
+
 
 MODELS = {
     "minilm": Source("Xenova/all-MiniLM-L6-v2", (*TEXT, "token_type_ids")),
@@ -45,6 +50,9 @@ MODELS = {
         TEXT,
         "AutoModelForSequenceClassification",
     ),
+    # Of other families, and never used for tuning.
+    "dinov2": Source("facebook/dinov2-small", IMAGE, "AutoModel", "pooler_output"),
+    "distilgpt2": Source("distilbert/distilgpt2", (*TEXT, "position_ids"), "AutoModelForCausalLM"),
 }
 
 
@@ -59,16 +67,22 @@ class OneOutput(torch.nn.Module):
         )
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.source.inputs, tensors, strict=True)))[self.source.output]
+        named = dict(zip(self.source.inputs, tensors, strict=True))
+        if self.source.causal:
+            return self.model(**named, use_cache=False, logits_to_keep=1).logits[:, 0]
+        return self.model(**named)[self.source.output]
 
 
 def write_text(source: Source, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.repository)
+    if source.causal:
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
 
     def save(path: Path, text: list[str], padding: str) -> None:
         encoded = tokenizer(
             text, padding=padding, truncation=True, max_length=TOKENS, return_token_type_ids=True
         )
+        encoded["position_ids"] = np.maximum(np.cumsum(encoded["attention_mask"], axis=1) - 1, 0)
         np.savez(path, **{name: np.array(encoded[name], np.int64) for name in source.inputs})
 
     for split in inputs.SPLITS:

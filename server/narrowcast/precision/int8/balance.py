@@ -45,17 +45,17 @@ def balance_channels(model: ir.Model, layers: Sequence[Layer], ranges: dict[str,
         if factors is None:
             continue
         for layer in stream.writers:
-            scale_input(layer.node, 1, _along(1 / factors, layer.weight.ndim - 1))
+            scale_input(layer.node, 1, _along(1 / factors, len(layer.shape) - 1))
             scale_input(layer.node, 2, 1 / factors)
         for layer in stream.readers:
-            by_output = np.repeat(factors.reshape(layer.groups, -1), len(layer.weight) // layer.groups, 0)
-            scale_input(layer.node, 1, _along(by_output, layer.weight.ndim - 2))
+            by_output = np.repeat(factors.reshape(layer.groups, -1), layer.shape[0] // layer.groups, 0)
+            scale_input(layer.node, 1, _along(by_output, len(layer.shape) - 2))
             divisors[layer.name] = factors
         for value in stream.values:
             if value.name in ranges:
                 ranges[value.name] = ranges[value.name].divided(factors)
         for pooled in stream.exits:
-            _scale_back(model, names, pooled, _along(factors, stream.writers[0].weight.ndim - 2), ranges)
+            _scale_back(model, names, pooled, _along(factors, len(stream.writers[0].shape) - 2), ranges)
     return divisors
 
 
@@ -101,7 +101,7 @@ def _flood(start: ir.Value, convs: dict[ir.Node, Layer]) -> _Stream:
 
 
 def _factors(stream: _Stream, ranges: dict[str, Range]) -> Array | None:
-    shapes = {(len(layer.weight), layer.weight.ndim) for layer in stream.writers}
+    shapes = {(layer.shape[0], len(layer.shape)) for layer in stream.writers}
     read = [ranges[str(layer.source.name)] for layer in stream.readers]
     peaks = [found.peaks / found.peaks.max() for found in read if found.peaks.any()]
     if len(shapes) != 1 or not peaks:  # an addition broadcasts, or nothing was ever active

@@ -37,10 +37,10 @@ def plan_convolutions(
     for layer in layers:
         rows = seen.take_rows(layer)
         if layer.name in divisors:
-            rows /= np.repeat(divisors[layer.name], layer.weight[0, 0].size)
+            rows /= np.repeat(divisors[layer.name], layer.taps)
         rows, trial = split_rows(rows)
         grid, exact = grids[str(layer.source.name)], layer.matrices()
-        bias = np.zeros(len(layer.weight), np.float32) if layer.bias is None else layer.bias
+        bias = np.zeros(layer.shape[0], np.float32) if layer.bias is None else layer.bias
         mean = rows.mean(axis=0, keepdims=True) if len(rows) else np.zeros_like(trial[:1])
         floor = np.abs(bias).reshape(layer.groups, 1, -1) / (grid.scale * _MAX_BIAS_CODE)
         # The bias takes up the mean of the error, so the weights need only follow the rest.
@@ -49,7 +49,7 @@ def plan_convolutions(
         corrected = bias + _convolve(mean, exact - restored)[0]
         expected = _convolve(trial, exact) + bias
         harm = relative_error(expected, _convolve(grid.rounded(trial), restored) + corrected)
-        codes = np.ascontiguousarray(weights.codes.transpose(0, 2, 1)).reshape(layer.weight.shape)
+        codes = np.ascontiguousarray(weights.codes.transpose(0, 2, 1)).reshape(layer.shape)
         yield Convolution(layer.name, rounder.stored_once(layer, codes), weights.scales, corrected, harm)
 
 

@@ -1,7 +1,9 @@
 """Finds the nodes that can run in int8, and sees each as a product of input rows and a weight matrix."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -45,10 +47,20 @@ class Layer:
         assert weight is not None
         return weight.T if self.node.attributes.get_int("transB", 0) else weight
 
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """That of `weight`, which may be copied each time that it is read."""
+        return self.weight.shape
+
+    @property
+    def taps(self) -> int:
+        """The positions that a kernel covers."""
+        return math.prod(self.shape[2:])
+
     @property
     def width(self) -> int:
         """The length of one input row."""
-        return self.weight[0].size * self.groups if self.is_conv else len(self.weight)
+        return self.shape[1] * self.taps * self.groups if self.is_conv else self.shape[0]
 
     @property
     def bias(self) -> Array | None:
@@ -66,13 +78,13 @@ class Layer:
         """Up to `count` of the rows that `matrices` multiplies when the input is `tensor`."""
         rows = self._patches(tensor) if self.is_conv else np.atleast_2d(tensor)
         places = rows.shape[: tensor.ndim - 1] or (1,)
-        total = int(np.prod(places))
+        total = math.prod(places)
         chosen = rng.choice(total, min(count, total), replace=False)
         return rows[np.unravel_index(chosen, places)].reshape(len(chosen), self.width)
 
     def _patches(self, image: Array) -> Array:
         """A view of shape [batch, *positions, channels, *kernel]."""
-        attributes, kernel = self.node.attributes, self.weight.shape[2:]
+        attributes, kernel = self.node.attributes, self.shape[2:]
         rank = len(kernel)
         strides, dilations = (attributes.get_ints(key, [1] * rank) for key in ("strides", "dilations"))
         spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]

@@ -24,7 +24,7 @@ MAX_FEEDS = 128
 MAX_SECONDS = 60
 _MIN_ROWS, _MAX_ROWS = 64, 4096
 _TRIAL_ROWS = 256
-_KEPT_ELEMENTS = 128 << 20  # over all layers, at two bytes each
+_KEPT_ELEMENTS = 64 << 20  # over all layers, at two bytes each
 
 
 @dataclass

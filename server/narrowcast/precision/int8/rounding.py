@@ -4,6 +4,7 @@ Given sample rows, the error of each rounded input is made up for in the inputs 
 the two move together (GPTQ: Frantar et al., 2022; in the form of Chee et al., 2023, which needs no inverse).
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -46,7 +47,7 @@ class Rounder:
                 inputs = layer.width // layer.groups
                 span = min(window, inputs)
                 # Covariance, factorisation and updates, and the interpreter's time for each input.
-                total += span * (layer.width * (4096 + span) + layer.weight.size) + 1e6 * inputs
+                total += span * (layer.width * (4096 + span) + math.prod(layer.shape)) + 1e6 * inputs
             return total
 
         return cls(saturates, next((window for window in _WINDOWS if cost(window) <= _OPERATIONS), 0))
@@ -56,9 +57,8 @@ class Rounder:
 
         An input that is its own partner is held to 7 bits, which is safe beside any other.
         """
-        weight = layer.weight
-        channels, taps = (weight.shape[1], weight[0, 0].size) if layer.is_conv else (len(weight), 1)
-        depthwise = layer.is_conv and layer.groups == len(weight) > 1 and channels == 1
+        channels, taps = layer.shape[1 if layer.is_conv else 0], layer.taps
+        depthwise = layer.is_conv and layer.groups == layer.shape[0] > 1 and channels == 1
         if not self.saturates or depthwise:  # depthwise kernels widen before they add
             return None
         index = np.arange(channels * taps).reshape(channels, taps)
