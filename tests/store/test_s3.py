@@ -1,5 +1,6 @@
 """What only a bucket needs: leases, a cache, and a server that may be away."""
 
+import os
 import signal
 import time
 
@@ -89,6 +90,7 @@ def test_a_hung_server_is_unavailable_while_cached_files_still_load(
     model = store.manifest("a", 1).model
     store.fetch(model)
     s3_server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(s3_server.process.pid, os.WUNTRACED)  # until every thread has stopped
     try:
         with pytest.raises(Unavailable, match="cannot use the store at s3://"):
             store.changes()
