@@ -85,10 +85,12 @@ bench: $(INSTALLED) models $(addprefix .cache/peers/,$(addsuffix /installed,h2lo
 PEER_triton := nvidia-pytriton==0.7.0
 PEER_kserve := kserve==0.21.0
 PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0
-# Every peer runs the release of onnxruntime that narrowcast does.
+# Every peer runs the release of onnxruntime that narrowcast does. pip cannot resolve MLServer's pins; uv can.
 .cache/peers/%/installed:
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet $(PEER_$*) $$(sed -n 's/^onnxruntime-gpu==/onnxruntime==/p' constraints.txt)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python $(PEER_$*) \
+		$$(sed -n 's/^onnxruntime-gpu==/onnxruntime==/p' constraints.txt)
 	touch $@
 
 .cache/peers/h2load/installed: APT = apt-get -qq -o Dir::State::Lists=$(abspath $(@D))/apt -o Dir::Cache=$(abspath $(@D))/apt

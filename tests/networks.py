@@ -38,9 +38,9 @@ def slow():
     """Runs for as long as `steps` says: about 1 microsecond each. y = x + steps."""
     return network(
         """(double[n] x, int64 steps) => (double[n] y) {
-            y = Loop(steps, , x) <body = body (int64 i, bool go, double[n] before) => (bool on, double[n] after) {
+            y = Loop(steps, , x) <body = body (int64 i, bool go, double[n] a) => (bool on, double[n] b) {
                 on = Identity(go)
-                after = Add(before, one)
+                b = Add(a, one)
             }>
         }""",
         one=np.float64(1),

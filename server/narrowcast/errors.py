@@ -34,6 +34,12 @@ class Exhausted(NarrowcastError):
     http_status = 429
 
 
+class TooLarge(Exhausted):
+    """Unlike a full queue, this does not pass: the same message fails again."""
+
+    http_status = 413
+
+
 class Expired(NarrowcastError):
     code = "DEADLINE_EXCEEDED"
     http_status = 504

@@ -22,7 +22,8 @@ assert narrowcast.__file__.startswith(sys.prefix)
 with LocalServer(["net.onnx", "--precision", "bf16"], Path("log")) as server:
     server.wait_until_ready()
     client = Client(server.addresses["grpc"])
-    print(client.infer("net", [numpy.ones((1, 32), "f")]).precision, "<svg" in report_html(client.report("net")))
+    answer = client.infer("net", [numpy.ones((1, 32), "f")])
+    print(answer.precision, "<svg" in report_html(client.report("net")))
 """
 CALL = """
 import sys, narrowcast_client
@@ -35,7 +36,7 @@ print(client.infer("alone", [[[1.0] * 32]])["y"].shape, {"onnx", "narrowcast", "
 
 
 def run_installed(project, folder, script, *arguments):
-    """Runs a script in an environment that has the project's wheel and borrows the libraries from this one."""
+    """Runs a script in an environment that has the project's wheel and borrows this one's libraries."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, project]
     subprocess.run(build, check=True, capture_output=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)

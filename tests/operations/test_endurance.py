@@ -131,7 +131,8 @@ def test_ten_times_capacity_is_refused_in_bounded_memory():
     assert refusals and growth < 256 << 20
     print(
         f"\npeak {peak:.1f}/s; offered {10 * peak:.0f}/s: goodput {goodput / peak:.0%}, refusals in "
-        f"{np.median(refusals) * 1e3:.1f} ms (p99 {np.quantile(refusals, 0.99) * 1e3:.1f}), memory +{growth >> 20} MiB"
+        f"{np.median(refusals) * 1e3:.1f} ms (p99 {np.quantile(refusals, 0.99) * 1e3:.1f}), "
+        f"memory +{growth >> 20} MiB"
     )
     if FULL:
         assert goodput >= 0.9 * peak

@@ -76,7 +76,7 @@ def test_a_refused_upload_leaves_the_old_version_serving_and_is_not_converted_tw
     refused = server.metric("conversions_total", outcome="refused")
     for _ in range(2):
         with pytest.raises(FailedPrecondition, match="int8"):
-            server.upload("kept", dense(), precision="fp32,int8", tolerance=1e-7)
+            server.upload("kept", dense(seed=9), precision="fp32,int8", tolerance=1e-7)
     assert server.metric("conversions_total", outcome="refused") == refused + 1
     assert server.client.infer("kept", ONES).model_version == 1
 

@@ -38,7 +38,7 @@ FAULTS = {
     "type": ([("ids", IDS.astype(np.int32)), ("x", X)], None, ["'ids'", "INT32", "INT64"]),
     "rank": ([("ids", IDS), ("x", X[0])], None, ["'x'", "[16]", "[-1, 16]"]),
     "dimension": ([("ids", IDS), ("x", normal(1, 15))], None, ["'x'", "[1, 15]", "[-1, 16]"]),
-    "batch sizes": ([("ids", IDS), ("x", normal(2, 16))], None, ["'x'", "'ids'", "batch size"]),
+    "batch sizes": ([("ids", IDS), ("x", normal(2, 16))], None, ["'x'", "'ids'", "2; expected 1"]),
     "index too high": ([("ids", IDS + 47), ("x", X)], None, ["'ids'", "50", "-50..49"]),
     "index too low": ([("ids", IDS - 52), ("x", X)], None, ["'ids'", "-51", "-50..49"]),
     "index that wraps": ([("ids", IDS + 2**32), ("x", X)], None, ["'ids'", "-50..49"]),

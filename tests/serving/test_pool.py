@@ -38,9 +38,29 @@ def test_queued_requests_share_batches_and_each_gets_its_own_rows(server):
 
 
 def test_a_request_larger_than_the_batch_limit_runs(server):
-    server.upload("wide", scaled(2))
-    x = normal(5000, 4)
-    np.testing.assert_array_equal(server.client.infer("wide", [x])["y"], 2 * x)
+    # Each row spreads to 4 MiB inside the model, so these would take 12 GB if run at once.
+    model = network(
+        """(float[n, 1024] x) => (float[n, 1024] y) {
+            column = Unsqueeze(x, two)
+            row = Unsqueeze(x, one)
+            square = Add(column, row)
+            y = ReduceMax<keepdims = 0>(square, two)
+        }""",
+        one=np.array([1]),
+        two=np.array([2]),
+    )
+    server.upload("wide", model)
+    x = normal(3000, 1024)
+    np.testing.assert_array_equal(server.client.infer("wide", [x])["y"], x + x.max(axis=1, keepdims=True))
+    assert server.resident_bytes("VmHWM") < 8 << 30
+
+
+def test_first_axes_with_names_of_their_own_may_differ(server):
+    server.upload(
+        "apart", network("(float[n] a, float[m] b) => (float[n] c, float[m] d) { c = Abs(a) d = Abs(b) }")
+    )
+    answer = server.client.infer("apart", [[-1.0], [-2.0, -3.0]])
+    assert (answer["c"].tolist(), answer["d"].tolist()) == ([1], [2, 3])
 
 
 def test_rows_that_depend_on_each_other_are_never_batched(server):

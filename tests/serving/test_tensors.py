@@ -13,7 +13,11 @@ from tests.wire import Wire, output, request
 
 ONNX_TYPES = {
     **{name: name.lower() for name in DTYPES if "INT" in name or name == "BOOL"},
-    "FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "double", "BYTES": "string",
+    "FP16": "float16",
+    "BF16": "bfloat16",
+    "FP32": "float",
+    "FP64": "double",
+    "BYTES": "string",
 }
 
 

@@ -3,16 +3,10 @@
 import threading
 from typing import Self
 
-from narrowcast.errors import Exhausted
+from narrowcast.errors import Exhausted, TooLarge
 
 # A call this small is never refused for memory: the limits on calls and connections bound those.
 _FREE = 64 << 10
-
-
-class TooLarge(Exhausted):
-    """Unlike a full queue, this does not pass: the same message fails again."""
-
-    http_status = 413
 
 
 def check_size(what: str, size: int, limit: int) -> None:

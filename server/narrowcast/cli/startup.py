@@ -117,7 +117,10 @@ def _load_repository(registry: Registry, folder: Path, recipe: Recipe) -> None:
 def _upload(registry: Registry, upload: Upload) -> None:
     with audited("upload", "command-line", upload.name) as details:
         watcher = Watcher(lambda message: _log.info("%s: %s", upload.name, message))
-        details["version"] = version = registry.admin.upload(upload, watcher)[0]
+        version, created = registry.admin.upload(upload, watcher)
+        details["version"] = version
+    if created and not upload.make_default:  # a repository serves every version that its policy selects
+        registry.admin.load(upload.name, version)
     if upload.version not in (None, version):
         _log.warning(
             "%s: version %d stood for other contents, so this is version %d",

@@ -34,6 +34,7 @@ class Build(Record):
     graph: str | None  # None where the upload runs as it is
     cache: str | None
     batch_limit: int
+    slice_size: int | None  # a request with more bytes of input than this runs in slices of rows
     batching: str  # why, in words
     warm_up: tuple[tuple[str, str, tuple[int, ...]], ...] | None  # name, type and shape of each feed
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from narrowcast.errors import Damaged, Exhausted, InvalidInput
+from narrowcast.errors import Damaged, Exhausted, InvalidInput, TooLarge
 from narrowcast.registry.records import Bundle, FileEntry
 from narrowcast.registry.store import Workspace
 from narrowcast_client.files import MODEL_FILE, model_files, sample_files
@@ -49,9 +49,9 @@ def receive(files: Iterable[IncomingFile], workspace: Workspace, limit: int) -> 
     for count, file in enumerate(files):
         total += file.size
         if total > limit:
-            raise Exhausted(f"the upload is larger than {limit} bytes (--max-upload-size)")
+            raise TooLarge(f"the upload is larger than {limit} bytes (--max-upload-size)")
         if count >= MAX_FILES:
-            raise Exhausted(f"the upload has more than {MAX_FILES} files")
+            raise TooLarge(f"the upload has more than {MAX_FILES} files")
         if file.size > shutil.disk_usage(workspace.path).free:
             raise Exhausted(f"the store's disk has no space left for the {file.size} bytes of {file.path!r}")
         entries[file.is_sample][file.path] = _write(file, folders[file.is_sample])

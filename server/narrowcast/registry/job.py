@@ -32,6 +32,7 @@ _log = logging.getLogger("narrowcast.job")
 # A batch should take about this long, so that it holds nobody up for much longer than that.
 _BATCH_SECONDS = 0.1
 _FEWEST_ROWS, _MOST_ROWS = 4, 64
+_BATCHES_A_SLICE = 4  # the work, and so the memory, that one run of a very large request takes
 
 
 def _fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str, Outcome]]:
@@ -87,7 +88,7 @@ def _try_out(
 ) -> Build:
     """Does here what the server will do, so that a crash costs this process and not that one."""
     samples = replace(samples, feeds=[as_declared(feeds, signature.inputs) for feeds in samples.feeds[:8]])
-    warm_up, limit = None, 1
+    warm_up, limit, slice_size = None, 1, None
     with contextlib.closing(device.load(graph)) as predictor:
         try:
             for feeds in samples.feeds[:1]:
@@ -105,6 +106,9 @@ def _try_out(
             fitting = _FEWEST_ROWS * _BATCH_SECONDS / (time.perf_counter() - started)
             ceilings = [span.max[0] for span in graph.plan.shapes.values()]
             limit = min([max(int(fitting), _FEWEST_ROWS), _MOST_ROWS, *ceilings])
+            if not ceilings:  # a range bounds requests already, and a slice might fall below it
+                row_size = sum(array.nbytes for array in samples.feeds[0].values())
+                slice_size = max(int(_BATCHES_A_SLICE * fitting), limit) * row_size
     return Build(
         report=report,
         plan=graph.plan,
@@ -113,6 +117,7 @@ def _try_out(
         graph=graph.path.relative_to(folder).as_posix() if graph.path.is_relative_to(folder) else None,
         cache=graph.cache.relative_to(folder).as_posix() if graph.cache else None,
         batch_limit=limit,
+        slice_size=slice_size,
         batching=f"off: {obstacle}" if obstacle else "on: rows are independent",
         warm_up=warm_up,
     )

@@ -19,8 +19,8 @@ from narrowcast.settings import Settings
 _AT_ONCE = 2  # so that one long job does not hold up every other
 _POLL = 0.05
 _NICENESS = 10  # above the server's own: about a tenth of a core that both want
-# After a job this short, starting the process was most of the cost, so it stays a while for the next.
-_SHORT_JOB, _LINGER = 3.0, 3.0
+# Starting a process is most of a small job's cost, so one that holds little stays some seconds for the next.
+_SPARE_BYTES, _LINGER = 400 << 20, 3.0
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,12 @@ class Jobs:
             self.check_wanted(watcher)
         try:
             child = self._take_spare() or _Child()
-            started = time.monotonic()
             try:
-                outcomes = self._follow(child, order, watcher, started)
+                outcomes = self._follow(child, order, watcher)
             except BaseException:
                 child.end()
                 raise
-            if time.monotonic() - started > _SHORT_JOB or not self._keep_spare(child):
+            if child.resident_bytes() > _SPARE_BYTES or not self._keep_spare(child):
                 child.end()
             return outcomes
         finally:
@@ -89,7 +88,8 @@ class Jobs:
         self._stopping = True
         self._end_spare()
 
-    def _follow(self, child: _Child, order: Order, watcher: Watcher, started: float) -> dict[str, Outcome]:
+    def _follow(self, child: _Child, order: Order, watcher: Watcher) -> dict[str, Outcome]:
+        started = time.monotonic()
         outcomes: dict[str, Outcome] = {}
         timeout, memory = self._settings.conversion_timeout, self._settings.conversion_memory
         try:

@@ -194,7 +194,11 @@ class Loader:
         build, settings, metrics = pool.build, self._settings, slot.metrics
         report = build.report
         limits = QueueLimits(
-            settings.max_queue, settings.max_queue_size, pool.batch_limit, pool.device.batch_bytes
+            settings.max_queue,
+            settings.max_queue_size,
+            pool.batch_limit,
+            pool.device.batch_bytes,
+            build.slice_size,
         )
         queue = Queue(list(pool.predictors), limits, metrics)
         binder = Binder(

@@ -139,9 +139,11 @@ class Binder:
             ties = [
                 (f"size {symbol!r}", size)
                 for symbol, size in zip(spec.shape or (), array.shape, strict=False)
-                if isinstance(symbol, str) and symbol.lower() not in _PLACEHOLDERS
+                if _is_name(symbol)
             ]
-            if (self._batched or self._max_rows) and array.ndim and not spec.optional:
+            # First axes with names of their own may differ; such a request runs alone.
+            unnamed = not (spec.shape and _is_name(spec.shape[0]))
+            if (self._max_rows or (self._batched and unnamed)) and array.ndim and not spec.optional:
                 ties.insert(0, ("batch size", len(array)))
             for called, size in ties:
                 other, expected = sizes.setdefault(called, (name, size))
@@ -151,11 +153,13 @@ class Binder:
                         f"expected {expected}, as in input {other!r}"
                     )
 
-        first, rows = sizes.get("batch size", ("", 1))
+        first, rows = sizes.get("batch size", ("", 0))
         if self._max_rows and rows > self._max_rows:
             raise InvalidInput(f"input {first!r} has {rows} rows; max_batch_size is {self._max_rows}")
+        lengths = {len(array) for array in feeds.values() if array.ndim} if self._batched else set()
+        rows = max(lengths, default=rows or 1)
         # Independence was shown with the optional inputs left out.
-        joinable = self._batched and rows > 0 and not any(self._inputs[name].optional for name in feeds)
+        joinable = len(lengths) == 1 and rows > 0 and not any(self._inputs[name].optional for name in feeds)
         key = tuple(sorted((name, array.shape[1:]) for name, array in feeds.items())) if joinable else None
         return Layout(rows, sum(array.nbytes for array in feeds.values()), key)
 
@@ -173,6 +177,10 @@ class Binder:
                 f"input {spec.name!r} has shape {list(shape)}; "
                 f"expected a shape from {list(span.min)} to {list(span.max)}"
             )
+
+
+def _is_name(size: int | str | None) -> bool:
+    return isinstance(size, str) and size.lower() not in _PLACEHOLDERS
 
 
 def as_text(name: str, array: Array) -> Array:

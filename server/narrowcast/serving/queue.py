@@ -45,6 +45,7 @@ class QueueLimits:
     size: int
     batch_rows: int
     batch_size: int
+    slice_size: int | None
 
 
 class Queue:
@@ -58,7 +59,7 @@ class Queue:
         self.clock = 0.0  # compute time received, for fair shares
         self.last_seconds = float("inf")  # of the latest batch
         self.on_drained: Callable[[], None] | None = None  # set once it takes no more work
-        self._limits = limits
+        self.limits = limits
         self._size = 0
 
     @property
@@ -68,7 +69,7 @@ class Queue:
     def push(self, work: Work) -> None:
         if self.on_drained:
             raise Retired
-        waiting, limits = self.waiting, self._limits
+        waiting, limits = self.waiting, self.limits
         if len(waiting) >= limits.requests:
             raise Exhausted(f"the queue is full: {limits.requests} requests are waiting (--max-queue)")
         if waiting and self._size + work.layout.size > limits.size:
@@ -87,13 +88,13 @@ class Queue:
         for position, work in enumerate(self.waiting):
             layout = work.layout
             if batch:
-                if key is None or rows >= self._limits.batch_rows:
+                if key is None or rows >= self.limits.batch_rows:
                     left += self.waiting[position:]
                     break
                 if (
                     layout.batch_key != key
-                    or rows + layout.rows > self._limits.batch_rows
-                    or size + layout.size > self._limits.batch_size
+                    or rows + layout.rows > self.limits.batch_rows
+                    or size + layout.size > self.limits.batch_size
                 ):
                     left.append(work)
                     continue

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from narrowcast.engines.base import Predictor
 from narrowcast.errors import DeviceLost, NarrowcastError
 from narrowcast.serving.queue import Dropped, Queue, Work
@@ -150,7 +152,10 @@ class Scheduler:
         started = time.monotonic()
         try:
             if len(works) == 1:
-                rows, answers = works[0].layout.rows, [batch.predictor.run(works[0].feeds)]
+                rows, answers = (
+                    works[0].layout.rows,
+                    [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)],
+                )
             else:
                 rows, answers = _run_joined(batch.predictor, works)
         except Exception as error:
@@ -189,6 +194,19 @@ class Scheduler:
                 while batch := self._next(now, dropped):
                     self._workers.submit(self._work, batch)
             _fail(dropped)
+
+
+def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tensors:
+    """Activations grow with the rows, so a very large request whose rows are independent runs in slices."""
+    rows, size, key = work.layout
+    if key is None or slice_size is None or size <= slice_size or rows == 1:
+        return predictor.run(work.feeds)
+    step = max(rows * slice_size // size, 1)
+    parts = [
+        predictor.run({name: array[start : start + step] for name, array in work.feeds.items()})
+        for start in range(0, rows, step)
+    ]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _run_joined(predictor: Predictor, works: list[Work]) -> tuple[int, list[Tensors]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.errors import Cancelled, DeviceLost, Exhausted, Expired, NarrowcastError
+from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError, TooLarge
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
 from narrowcast.serving.queue import Queue, Retired, Work
@@ -124,7 +124,7 @@ class _Call(Work):
         if (size := sum([array.nbytes for array in outputs.values()])) > variant.max_output_size:
             limit = variant.max_output_size
             self._give_up(
-                Exhausted(f"the outputs take {size} bytes; the limit is {limit} (--max-message-size)")
+                TooLarge(f"the outputs take {size} bytes; the limit is {limit} (--max-message-size)")
             )
             return
         response = Response(

@@ -17,8 +17,7 @@ import orjson
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from narrowcast.api.budget import TooLarge
-from narrowcast.errors import InvalidInput
+from narrowcast.errors import InvalidInput, TooLarge
 from narrowcast.tensors import Array
 from narrowcast_client import codec
 

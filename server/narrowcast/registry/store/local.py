@@ -124,6 +124,8 @@ class LocalBackend(Backend):
                     raise
                 (self._root / _RESERVE).unlink(missing_ok=True)
                 self._write(key, data)
+            if current is None:
+                self._top_up_reserve()
             return True
 
     def delete(self, key: str) -> None:
@@ -134,8 +136,7 @@ class LocalBackend(Backend):
         with disk_errors(self.location):
             _sync(source)
         with self._writing():
-            with suppress(OSError), open(self._root / _RESERVE, "ab") as reserve:
-                reserve.write(os.urandom(max(0, _RESERVE_BYTES - reserve.tell())))  # will not compress
+            self._top_up_reserve()
             return self._move_in(source, key)
 
     def get_file(self, key: str, *, fresh: bool = False) -> Path:
@@ -146,6 +147,10 @@ class LocalBackend(Backend):
         with disk_errors(self.location):
             path.parent.mkdir(exist_ok=True)
             return FileLock.attempt(path)
+
+    def _top_up_reserve(self) -> None:
+        with suppress(OSError), open(self._root / _RESERVE, "ab") as reserve:
+            reserve.write(os.urandom(max(0, _RESERVE_BYTES - reserve.tell())))  # will not compress
 
     def close(self) -> None:
         """Nothing stays open between calls."""
