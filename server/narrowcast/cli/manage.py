@@ -71,7 +71,7 @@ def report(
 @grouped(connection=options.connection)
 def models(
     *,
-    name: Annotated[str, typer.Argument(metavar="[NAME]")] = "",
+    name: Annotated[str, typer.Argument(metavar="NAME")] = "",
     as_json: options.AsJson = False,
     connection: Connection,
 ) -> None:

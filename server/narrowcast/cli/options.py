@@ -33,7 +33,7 @@ class Target:
 
 def target(
     name: Annotated[str, typer.Argument(metavar="NAME[:PRECISION]")],
-    number: Annotated[int | None, typer.Argument(metavar="[VERSION]", min=1)] = None,
+    number: Annotated[int | None, typer.Argument(metavar="VERSION", min=1)] = None,
     version: Annotated[int | None, Option(min=1, help="The same as VERSION.")] = None,
     precision: Annotated[str | None, Option(help="The same as NAME:PRECISION.")] = None,
 ) -> Target:

@@ -74,7 +74,7 @@ def serve(
     *,
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[[NAME=]MODEL]...", help="Paths, URLs, or a Triton model repository."),
+        typer.Argument(metavar="[NAME=]MODEL", help="Paths, URLs, or a Triton model repository."),
     ] = None,
     recipe: "Recipe",
     samples: options.Samples = None,

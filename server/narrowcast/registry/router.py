@@ -10,6 +10,7 @@ from narrowcast.metrics import UNROUTED
 from narrowcast.registry.catalog import Catalog
 from narrowcast.registry.loader import Need
 from narrowcast.registry.models import Slot
+from narrowcast.serving.binding import Binder
 from narrowcast.serving.queue import Retired
 from narrowcast.serving.request import Request, Response
 from narrowcast.serving.variant import Variant
@@ -23,7 +24,8 @@ class Router:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._places = threading.Semaphore(MAX_WAITING)
+        self._lock = threading.Lock()
+        self._waiting: dict[Future[Response], int] = {}  # with the size of each one's inputs
 
     def submit(self, request: Request, inline: bool = False) -> Future[Response]:
         """Every failure is a NarrowcastError in the future, and is counted. Cancelling it drops the request.
@@ -61,9 +63,16 @@ class Router:
         return slot
 
     def _wait_for(self, slot: Slot, loading: Future[Variant], request: Request) -> Future[Response]:
-        if not self._places.acquire(blocking=False):
-            raise Exhausted(f"{slot} is still loading, and {MAX_WAITING} callers are waiting already")
+        request.inputs = Binder.read(request.inputs)
+        size, limit = sum(array.nbytes for _, array in request.inputs), self._catalog.settings.max_queue_size
         answer: Future[Response] = Future()
+        with self._lock:
+            sizes = self._waiting.values()
+            if len(sizes) >= MAX_WAITING or (sizes and sum(sizes) + size > limit):
+                raise Exhausted(
+                    f"{slot} is still loading, and at most {MAX_WAITING} callers with {limit} bytes may wait"
+                )
+            self._waiting[answer] = size
         threading.Thread(target=self._wait, args=(slot, loading, request, answer), daemon=True).start()
         return answer
 
@@ -72,7 +81,8 @@ class Router:
         loading.add_done_callback(lambda _: woken.set())
         answer.add_done_callback(lambda _: woken.set())
         woken.wait(None if request.deadline is None else min(request.deadline - time.monotonic(), 1e6))
-        self._places.release()
+        with self._lock:
+            del self._waiting[answer]
 
         error: BaseException | None
         if request.expired(time.monotonic(), answer.cancelled()):
