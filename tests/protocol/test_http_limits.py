@@ -88,14 +88,20 @@ def test_sizes_are_limited_in_every_form(served):
     with connect(served) as client:
         client.sendall(head(INFER, 1 << 40))
         assert client.recv(12) == b"HTTP/1.1 413"  # before any of the body is sent
-    served.upload("zeros", network("(int64[1] x) => (float[n] y) { y = ConstantOfShape(x) }"))
-    size = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1], "data": [3 << 20]}]}
+    served.upload(
+        "fill", network("(int64[1] x) => (float[n] y) { y = ConstantOfShape <value = float[1] {0.125}> (x) }")
+    )
+
+    def fill(count):
+        return {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1], "data": [count]}]}
+
     for path, body, headers, words in [
         (INFER, iter([bytes(1 << 20)] * 9), {}, "the request"),
         (INFER, gzip.compress(bytes(64 << 20), 1), {"Content_Encoding": "gzip"}, "the decompressed request"),
         (INFER, b'{"inputs":[%s[]]}' % (b"[]," * 1_100_000), {}, "use binary tensors"),
         ("/v2/models/slow/infer", slow_request(1, 1_100_000), {}, "the decoded request"),
-        ("/v2/models/zeros/infer", size, {}, "the response"),
+        ("/v2/models/fill/infer", fill(3 << 20), {}, "the outputs"),
+        ("/v2/models/fill/infer", fill(2 << 20), {}, "the response"),
     ]:
         answer = fetch(served, path, body, **headers)
         assert answer.status == 413 and words in answer.json["error"]

@@ -60,11 +60,12 @@ def load(registry: Registry, request: RepositoryModelLoadRequest, watcher: Watch
     contents = {
         number: _version_files(files, number, triton_config.model_filename(config)) for number in numbers
     }
-    for number, own in contents.items():
-        upload = Upload(name, own, recipe, serving, number, make_default=number == numbers[-1])
-        version, _ = registry.admin.upload(upload, watcher)
-        if not upload.make_default:  # every version that the policy selects is ready, as in Triton
-            registry.admin.load(name, version)
+    *older, version = [
+        registry.admin.upload(Upload(name, own, recipe, serving, number, number == numbers[-1]), watcher)[0]
+        for number, own in contents.items()
+    ]
+    for number in older:  # every version that the policy selects is ready, as in Triton
+        registry.admin.load(name, number)
     registry.refused.pop(name, None)
     return version
 
