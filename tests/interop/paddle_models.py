@@ -78,6 +78,7 @@ def save_answers(prefix):
     config = inference.Config(str(program), str(weights))
     config.disable_glog_info()
     config.disable_mkldnn()
+    config.switch_ir_optim(False)  # it would rename an output whose last op it removes
     predictor = inference.create_predictor(config)
     shapes = NETWORKS[prefix.parent.name.removeprefix("static_")][1]
     random = np.random.default_rng(0)

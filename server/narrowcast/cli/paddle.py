@@ -34,7 +34,7 @@ def program_of(path: Path) -> Path | None:
 
 
 def to_onnx(program: Path, folder: Path) -> Path:
-    """Writes folder/model.onnx, with the inputs and outputs that paddle.inference gives, in its order."""
+    """Writes folder/model.onnx, with the inputs and outputs named and ordered as they were saved."""
     weights = program.with_suffix(WEIGHTS)
     if not _is_program(program):
         raise InvalidInput(f"{program} is neither an ONNX model nor a Paddle inference model")
