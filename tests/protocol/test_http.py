@@ -82,6 +82,13 @@ def test_each_output_is_json_or_binary_as_asked(served):
     )
 
 
+def test_a_body_may_be_just_the_only_input(served):
+    answer = fetch(served, INFER, X.tobytes(), Inference_Header_Content_Length=0)
+    assert answer.body[int(answer.headers["Inference-Header-Content-Length"]) :] == (2 * X).tobytes()
+    answer = fetch(served, "/v2/models/slow/infer", bytes(8), Inference_Header_Content_Length=0)
+    assert answer.status == 400 and "one input" in answer.json["error"]
+
+
 def test_a_reply_is_compressed_only_if_that_is_accepted(served):
     for accepted, coding in [
         ("br, gzip;q=0.5", "gzip"),
@@ -125,7 +132,7 @@ def altered(**fields):
         (json_request(outputs=[{"name": "z"}]), {}, 400, "unknown output 'z'"),
         (b"{}more", {"Inference_Header_Content_Length": 2}, 400, "4 bytes after the JSON"),
         (b"{}", {"Inference_Header_Content_Length": 3}, 400, "Inference-Header-Content-Length"),
-        (b"{}", {"Inference_Header_Content_Length": 0}, 501, "raw binary"),
+        (bytes(20), {"Inference_Header_Content_Length": 0}, 400, "'x' has 20 bytes"),
         (b"{}", {"Content_Encoding": "br"}, 415, "'br'"),
         (b"{}", {"Content_Encoding": "gzip"}, 400, "not valid gzip"),
         (gzip.compress(b"{}")[:-4], {"Content_Encoding": "gzip"}, 400, "ends early"),

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from tests.networks import dense, matrix, normal, relative, scaled
-from tests.protocol.support import X, answered_by
+from tests.protocol.support import X, answered_by, fetch
 
 
 def load(triton, name, files=None, /, **config):
@@ -74,6 +74,18 @@ def test_a_config_chooses_the_precision_and_alone_serves_the_stored_files(triton
     best = (x @ matrix(32, 32))[0].argmax()
     assert answered_by(result) == ("2", "fp32")
     assert result.as_numpy("y")[0, 0].endswith(b":%d:class %d" % (best, best))
+
+
+def test_a_new_config_keeps_the_samples(served, tmp_path):
+    np.savez(tmp_path / "rows.npz", x=normal(40, 32))
+    served.upload("sampled", dense(), precision="fp16", samples=tmp_path / "rows.npz")
+    config = {"parameters": {"tolerance": {"string_value": "0.005"}}}
+    assert (
+        fetch(served, "/v2/repository/models/sampled/load", {"parameters": {"config": config}}).status == 200
+    )
+    before, after = (served.client.report("sampled", version=n)["variants"][0] for n in (1, 2))
+    assert (after["precision"], after["tolerance"], after["samples"]) == ("fp16", 0.005, before["samples"])
+    assert "generated" not in after["samples"]
 
 
 def test_a_bad_load_names_its_cause_and_changes_nothing(triton):

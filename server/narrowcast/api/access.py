@@ -25,6 +25,7 @@ class Access:
 
     def __init__(self, settings: Settings) -> None:
         self.loopback = ipaddress.ip_address(resolve(settings.host)[1]).is_loopback
+        self.host = settings.host
         self._admin = settings.admin_token
         self._infer = settings.infer_token
 

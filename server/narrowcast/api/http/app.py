@@ -82,7 +82,7 @@ class _Endpoint:
         authorization = call.headers.get(b"authorization", b"").decode("latin-1")
         self._access.check(self._right, authorization)
         if self._access.loopback and not (authorization and self._access.knows(authorization)):
-            refuse_pages(call.headers)
+            refuse_pages(call.headers, self._access.host)
         self._lane.admit()
         announced = int(call.headers.get(b"content-length", 0))  # the parser has checked its form
         check_size("the request", announced, self._limit)

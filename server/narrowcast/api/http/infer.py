@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import orjson
 
 from narrowcast.api.budget import check_size
@@ -13,8 +14,9 @@ from narrowcast.api.http.compression import Part
 from narrowcast.api.http.exchange import Call, Reply
 from narrowcast.api.http.json_text import Numbers, read_data, read_object, write_data
 from narrowcast.api.inference import REGION, Inference, apply_parameters, count, raw, wait
-from narrowcast.errors import InvalidInput, NarrowcastError, Unsupported
+from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.metrics import UNROUTED
+from narrowcast.serving.binding import wire_shape
 from narrowcast.serving.request import Request, Response
 from narrowcast.tensors import Array
 from narrowcast_client import codec
@@ -27,7 +29,7 @@ _T = TypeVar("_T")
 
 def infer(inference: Inference, call: Call) -> Reply:
     try:
-        message, blobs = _split(call)
+        message, blobs = _split(inference, call)
         request_id, parameters = _field(message, "id", str), _field(message, "parameters", dict)
         inputs = _inputs(inference, call, _objects(message, "inputs"), blobs)
         request = Request(call.path["name"], inputs, call.path.get("version", ""))
@@ -59,7 +61,7 @@ def infer(inference: Inference, call: Call) -> Reply:
     return reply
 
 
-def _split(call: Call) -> tuple[dict[str, Any], memoryview]:
+def _split(inference: Inference, call: Call) -> tuple[dict[str, Any], memoryview]:
     body = call.take_body()
     length = call.headers.get(_JSON_LENGTH)
     if length is None:
@@ -69,8 +71,32 @@ def _split(call: Call) -> tuple[dict[str, Any], memoryview]:
             f"Inference-Header-Content-Length must be a number up to the body's {len(body)} bytes"
         )
     if not int(length):
-        raise Unsupported("narrowcast does not support raw binary requests; put JSON before the tensor")
+        return _bare_tensor(inference, call, body)
     return read_object(body[: int(length)]), memoryview(body)[int(length) :]
+
+
+def _bare_tensor(inference: Inference, call: Call, body: bytes) -> tuple[dict[str, Any], memoryview]:
+    """With no JSON, the body is the model's only input. Its length gives the last free size; others are 1."""
+    inputs = inference.describe(call.path["name"], call.path.get("version", "")).signature.inputs
+    if len(inputs) != 1 or wire_shape(inputs[0])[1:].count(-1) > 1:
+        raise InvalidInput(
+            "a request with no JSON needs a model with one input, of at most one free size a row"
+        )
+    (spec,) = inputs
+    declared = wire_shape(spec)
+    shape = [abs(size) for size in declared]
+    if spec.datatype == "BYTES":
+        body = codec.encode(np.array([body], object))
+    elif -1 in declared:
+        step = math.prod(shape) * codec.DTYPES[spec.datatype].itemsize
+        shape[len(shape) - 1 - declared[::-1].index(-1)] = len(body) // max(step, 1)
+    tensor = {
+        "name": spec.name,
+        "datatype": spec.datatype,
+        "shape": shape,
+        "parameters": {_BINARY_SIZE: len(body)},
+    }
+    return {"inputs": [tensor], "parameters": {"binary_data_output": True}}, memoryview(body)
 
 
 def _field(holder: Mapping[str, Any], name: str, kind: type[_T]) -> _T:
