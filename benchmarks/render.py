@@ -86,7 +86,12 @@ def plot(runs, cpu):
         return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
 
     parts = [
-        text(10, 20, f"Throughput over the best peer at fp32, on one core of {cpu}", 'font-weight="bold"')
+        text(
+            10,
+            20,
+            f"Throughput over the best peer (serving fp32), on one core of {cpu}",
+            'font-weight="bold"',
+        )
     ]
     for index, (name, colour) in enumerate(BARS.items()):
         parts.append(text(left + 160 * index, 44, f"■ {name}", f'fill="{colour}"'))

@@ -63,7 +63,7 @@ def real(name):
 
 def mixed(name):
     """A text model's unpadded sentences. It has no feeds for any other model."""
-    feeds = [dict(np.load(path)) for path in sorted((MODELS / name).glob("mixed/*.npz"))]
+    feeds = [dict(np.load(path)) for path in sorted((MODELS / name).glob("mixed/*.npz"))[:64]]
     return Workload(name, MODELS / name / "model.onnx", feeds)
 
 
