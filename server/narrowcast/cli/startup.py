@@ -100,13 +100,17 @@ def _load_repository(registry: Registry, folder: Path, recipe: Recipe) -> None:
     """One model that cannot be served does not keep the others from it."""
     models, refusals = read_repository(folder)
     for model in models:
+        older = []
         for number, path in sorted(model.versions.items()):
             try:
                 own = Recipe.parse(**recipe.model_dump() | model.recipe)
                 latest = number == max(model.versions)
-                _upload(
-                    registry, Upload(model.name, local_files(path), own, model.options, number, latest, True)
-                )
+                upload = Upload(model.name, local_files(path), own, model.options, number, latest, True)
+                version, created = _upload(registry, upload)
+                if created and not latest:
+                    older.append(version)
+                while latest and older:  # a repository keeps every version that its policy selects loaded
+                    registry.admin.load(model.name, older.pop())
             except NarrowcastError as error:
                 refusals[model.name] = f"version {number}: {error}"
     for name, cause in refusals.items():
@@ -114,13 +118,11 @@ def _load_repository(registry: Registry, folder: Path, recipe: Recipe) -> None:
     registry.refused.update(refusals)
 
 
-def _upload(registry: Registry, upload: Upload) -> None:
+def _upload(registry: Registry, upload: Upload) -> tuple[int, bool]:
     with audited("upload", "command-line", upload.name) as details:
         watcher = Watcher(lambda message: _log.info("%s: %s", upload.name, message))
         version, created = registry.admin.upload(upload, watcher)
         details["version"] = version
-    if created and not upload.make_default:  # a repository serves every version that its policy selects
-        registry.admin.load(upload.name, version)
     if upload.version not in (None, version):
         _log.warning(
             "%s: version %d stood for other contents, so this is version %d",
@@ -130,3 +132,4 @@ def _upload(registry: Registry, upload: Upload) -> None:
         )
     for variant in registry.views.report(upload.name, version)["variants"]:
         _log.info("%s version %d, %s", upload.name, version, summary_line(variant))
+    return version, created
