@@ -15,31 +15,24 @@ def check_size(what: str, size: int, limit: int) -> None:
 
 
 class Budget:
-    """Thread-safe."""
+    """Thread-safe. Calls are admitted up to `size`, and may grow to twice that, so that they finish."""
 
     def __init__(self, size: int) -> None:
         self._size, self._used = size, 0
         self._lock = threading.Lock()
 
-    def check(self, more: int) -> None:
-        if more > _FREE and self._used + more > self._size:
-            raise self._refusal()
-
-    def change(self, by: int) -> None:
+    def change(self, by: int, admitted: bool) -> None:
         with self._lock:
-            if by > 0 and self._used + by > self._size:
-                raise self._refusal()
+            if by > 0 and self._used + by > self._size * (2 if admitted else 1):
+                raise Exhausted(f"calls under way have used up their {self._size} bytes (--max-queue-size)")
             self._used += by
-
-    def _refusal(self) -> Exhausted:
-        return Exhausted(f"calls under way may hold {self._size} bytes together (--max-queue-size)")
 
 
 class Hold:
     """One call's share of a budget, given back when the block ends."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._size = budget, 0
+        self._budget, self.size = budget, 0
 
     def __enter__(self) -> Self:
         return self
@@ -47,10 +40,15 @@ class Hold:
     def __exit__(self, *_: object) -> None:
         self.resize(0)
 
-    def add(self, size: int) -> None:
-        self.resize(self._size + size)
+    def admit(self, more: int) -> None:
+        """For what a caller sends."""
+        self.resize(self.size + more, admitted=False)
 
-    def resize(self, size: int) -> None:
-        if change := max(size, _FREE) - max(self._size, _FREE):
-            self._budget.change(change)
-        self._size = size
+    def add(self, more: int) -> None:
+        """For what the server makes of it."""
+        self.resize(self.size + more)
+
+    def resize(self, size: int, admitted: bool = True) -> None:
+        if change := max(size, _FREE) - max(self.size, _FREE):
+            self._budget.change(change, admitted)
+        self.size = size

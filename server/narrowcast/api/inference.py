@@ -40,13 +40,13 @@ class Inference:
         self.submit, self.describe = registry.submit, registry.views.describe
         self.traced = bool(settings.otlp_endpoint)
         # One message must always fit: compressed, expanded and decoded.
-        self.budget = Budget(max(settings.max_queue_size, 3 * settings.max_message_size))
+        self.budget = Budget(max(settings.max_queue_size, 2 * settings.max_message_size))
 
     def shared_input(
         self, name: str, datatype: str, shape: Sequence[int], parameters: Parameters, hold: Hold
     ) -> Array:
         span = self._span(name, parameters)
-        hold.add(span.size)
+        hold.admit(span.size)
         return codec.decode(name, datatype, shape, span.read())
 
     def wishes(self, outputs: Mapping[str, Parameters]) -> Wishes:

@@ -12,7 +12,17 @@ from narrowcast.errors import Exhausted
 _log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 30
-_Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
+_Task = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class _Started(Future[None]):
+    """grpcio wants a future only to count calls against a limit of its own, which is not set."""
+
+    def add_done_callback(self, fn: Callable[[Future[None]], object]) -> None:
+        fn(self)
+
+
+_STARTED = _Started()
 
 
 class Lane(ThreadPoolExecutor):
@@ -38,14 +48,13 @@ class Lane(ThreadPoolExecutor):
             inbox = SimpleQueue()
             self._inboxes.add(inbox)
             threading.Thread(target=self._serve, args=(inbox,), name=self.name, daemon=True).start()
-        future: Future[Any] = Future()
-        inbox.put((future, function, args))
-        return future
+        inbox.put((function, args))
+        return _STARTED
 
     def _serve(self, inbox: SimpleQueue[_Task]) -> None:
         while True:
             try:
-                future, function, args = inbox.get(timeout=_IDLE_SECONDS)
+                function, args = inbox.get(timeout=_IDLE_SECONDS)
             except Empty:
                 try:
                     self._idle.remove(inbox)
@@ -59,4 +68,3 @@ class Lane(ThreadPoolExecutor):
                 _log.exception("a call failed")
             del function, args  # an idle thread must not keep a large request alive
             self._idle.append(inbox)
-            future.set_result(None)

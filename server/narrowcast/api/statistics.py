@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from prometheus_client.metrics import MetricWrapperBase
-
+from narrowcast.metrics import Histogram
 from narrowcast.registry import rollout
 from narrowcast.registry.catalog import Catalog, split_name
 from narrowcast.registry.models import Slot
@@ -32,11 +31,11 @@ def _fill(entry: ModelStatistics, slots: Iterable[Slot]) -> None:
         getattr(stages, field.name).SetInParent()
     for slot in slots:
         metrics = slot.metrics
-        _add(stages.success, metrics.latency)
-        _add(stages.queue, metrics.queue_time)
-        _add(stages.compute_infer, metrics.compute_time)
-        stages.fail.count += metrics.failures
-        batches, rows = _totals(metrics.batch_size)
+        _add(stages.success, metrics.request_duration_seconds)
+        _add(stages.queue, metrics.queue_duration_seconds)
+        _add(stages.compute_infer, metrics.compute_duration_seconds)
+        stages.fail.count += sum(metrics.failures.values())
+        batches, rows = metrics.batch_size.count, metrics.batch_size.total
         entry.execution_count += batches
         entry.inference_count += round(rows)
         if batches and (variant := slot.variant):
@@ -46,13 +45,6 @@ def _fill(entry: ModelStatistics, slots: Iterable[Slot]) -> None:
     stages.compute_input.count = stages.compute_output.count = stages.compute_infer.count
 
 
-def _add(duration: StatisticDuration, histogram: MetricWrapperBase) -> None:
-    count, seconds = _totals(histogram)
-    duration.count += count
-    duration.ns += round(seconds * 1e9)
-
-
-def _totals(histogram: MetricWrapperBase) -> tuple[int, float]:
-    (family,) = histogram.collect()
-    values = {sample.name.removeprefix(family.name): sample.value for sample in family.samples}
-    return int(values["_count"]), values["_sum"]
+def _add(duration: StatisticDuration, histogram: Histogram) -> None:
+    duration.count += histogram.count
+    duration.ns += round(histogram.total * 1e9)

@@ -73,6 +73,7 @@ class _Endpoint:
                     self._lane.admit()  # again, as others came while the body did
                 except NarrowcastError as error:
                     UNROUTED.labels(error.code).inc()
+                    call.chunks.clear()
                     reply = _failure(error)
                 else:
                     reply = await self._hand_over(call)
@@ -86,7 +87,7 @@ class _Endpoint:
         self._lane.admit()
         announced = int(call.headers.get(b"content-length", 0))  # the parser has checked its form
         check_size("the request", announced, self._limit)
-        self._budget.check(announced)
+        call.hold.admit(announced)
 
     async def _read(self, call: Call, receive: Receive) -> None:
         size, more = 0, True
@@ -96,7 +97,8 @@ class _Endpoint:
                 raise Cancelled("the caller went away")
             chunk, more = event["body"], event["more_body"]
             check_size("the request", size := size + len(chunk), self._limit)
-            call.hold.resize(size)
+            if size > call.hold.size:  # its length was not announced
+                call.hold.admit(size - call.hold.size)
             call.chunks.append(chunk)
 
     def _hand_over(self, call: Call) -> asyncio.Future[Reply]:

@@ -52,7 +52,6 @@ def infer(inference: Inference, call: Call) -> Reply:
 
     response = wait(inference.submit(request, True), call.caller)
     shared = inference.grant(wishes, response) if wishes else set()
-    call.hold.resize(0)
     in_binary = {name for name in response.outputs if binary.get(name, usually)} - shared
     reply = _write(call, response, request_id, in_binary, shared)
     if coding := compression.choose(call.headers.get(b"accept-encoding", b"")[:200]):
@@ -168,7 +167,7 @@ def _write(call: Call, response: Response, request_id: str, binary: set[str], sh
     def counted(part: Part) -> Part:
         nonlocal size
         check_size("the response", size := size + len(part), call.limit)
-        call.hold.resize(size)
+        call.hold.resize(max(size, call.hold.size))
         return part
 
     for position, (name, array) in enumerate(response.outputs.items()):
