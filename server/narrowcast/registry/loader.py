@@ -143,7 +143,7 @@ class Loader:
     def set_demoted(self, slot: Slot, demoted: bool) -> None:
         with self._lock:
             slot.demoted = demoted
-            slot.metrics.demoted.set(demoted)
+            slot.metrics.demoted = demoted
             if slot.variant:
                 slot.variant.demoted = demoted
 
@@ -210,12 +210,11 @@ class Loader:
         )
         variant.demoted = slot.demoted
 
-        metrics.queue_depth.set_function(lambda: len(slot.variant.queue.waiting) if slot.variant else 0)
-        metrics.load_time.set(pool.load_seconds)
-        metrics.conversion_time.set(report.seconds)
-        metrics.measured_error.set(report.error)
-        metrics.tolerance.set(report.tolerance)
-        metrics.describe(report.executed, report.engine, report.device)
+        metrics.load_duration_seconds = pool.load_seconds
+        metrics.conversion_duration_seconds = report.seconds
+        metrics.measured_error = report.error
+        metrics.tolerance = report.tolerance
+        metrics.runs_as = report.executed, report.engine, report.device
         slot.pool, slot.variant, slot.error, slot.weight_bytes = pool, variant, None, report.weight_bytes
         self._resident.add(slot)
         self._publish(slot)
@@ -285,6 +284,6 @@ class Loader:
 
     def _publish(self, slot: Slot) -> None:
         held = slot.weight_bytes if slot.variant else 0
-        slot.metrics.loaded.set(slot.variant is not None)
-        slot.metrics.weight_bytes.set(held if slot.asked_for else 0)
-        slot.metrics.twin_bytes.set(0 if slot.asked_for else held)
+        slot.metrics.loaded = slot.variant is not None
+        slot.metrics.weight_bytes = held if slot.asked_for else 0
+        slot.metrics.twin_weight_bytes = 0 if slot.asked_for else held

@@ -46,7 +46,7 @@ class Router:
                     return variant.submit(request, inline)
         except NarrowcastError as error:
             if slot:
-                slot.metrics.failed(error.code)
+                slot.metrics.failures[error.code] += 1
             else:
                 UNROUTED.labels(error.code).inc()
             failed: Future[Response] = Future()
@@ -92,7 +92,7 @@ class Router:
         else:
             error = loading.exception()
         if isinstance(error, NarrowcastError):
-            slot.metrics.failed(error.code)
+            slot.metrics.failures[error.code] += 1
             with contextlib.suppress(InvalidStateError):
                 answer.set_exception(type(error)(str(error)))
             return

@@ -101,8 +101,8 @@ class DriftWatch:
         self._errors.append(error)
         errors = list(self._errors)
         self.live_error = math.sqrt(sum(each * each for each in errors) / len(errors))
-        self._metrics.live_error.set(self.live_error)
-        self._metrics.replays.inc()
+        self._metrics.live_error = self.live_error
+        self._metrics.replays += 1
         if len(errors) >= _EVIDENCE and self._suspect():
             self._demote(self.live_error)
             self.forget()

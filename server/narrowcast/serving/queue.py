@@ -75,6 +75,7 @@ class Queue:
         if waiting and self._size + work.layout.size > limits.size:
             raise Exhausted(f"the queue is full: it holds at most {limits.size} bytes (--max-queue-size)")
         self._size += work.layout.size
+        self.metrics.queue_depth += 1
         if waiting and work.rank < waiting[-1].rank:
             bisect.insort(waiting, work, key=lambda other: other.rank)
         else:
@@ -99,6 +100,7 @@ class Queue:
                     left.append(work)
                     continue
             self._size -= layout.size
+            self.metrics.queue_depth -= 1
             if error := work.obstacle(now):
                 dropped.append((work, error))
             else:
@@ -114,6 +116,7 @@ class Queue:
             if error := work.obstacle(now):
                 dropped.append((work, error))
                 self._size -= work.layout.size
+                self.metrics.queue_depth -= 1
             else:
                 left.append(work)
         self.waiting = left

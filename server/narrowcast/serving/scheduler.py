@@ -128,7 +128,7 @@ class Scheduler:
         queue = batch.queue
         for work in batch.works:
             if work.counted:
-                queue.metrics.queue_time.observe(batch.started - work.queued)
+                queue.metrics.queue_duration_seconds.observe(batch.started - work.queued)
         try:
             self._execute(batch, batch.works)
         except Exception:
@@ -173,7 +173,7 @@ class Scheduler:
             return
         ended = time.monotonic()
         if works[0].counted:
-            batch.queue.metrics.compute_time.observe(ended - started)
+            batch.queue.metrics.compute_duration_seconds.observe(ended - started)
             batch.queue.metrics.batch_size.observe(rows)
         for work, outputs in zip(works, answers, strict=True):
             work.started, work.ended = started, ended

@@ -113,7 +113,7 @@ class _Call(Work):
         variant = self._variant
         if self._fallback:
             outputs = as_declared(outputs, variant.binder.signature.outputs)
-            variant.queue.metrics.fell_back(self._fallback)
+            variant.queue.metrics.fallbacks[self._fallback] += 1
         elif variant.backing:
             if variant.overflowed(outputs):
                 self.fall_back("non_finite_output")
@@ -134,8 +134,7 @@ class _Call(Work):
             outputs,
             self._fallback,
         )
-        metrics.succeeded.inc()
-        metrics.latency.observe(time.monotonic() - self._request.arrived)
+        metrics.request_duration_seconds.observe(time.monotonic() - self._request.arrived)
         if variant.tracer:
             self._trace(variant.tracer, "OK")
         with contextlib.suppress(InvalidStateError):  # cancelled while it ran
@@ -154,7 +153,7 @@ class _Call(Work):
 
     def _give_up(self, error: NarrowcastError) -> None:
         variant = self._variant
-        variant.queue.metrics.failed(error.code)
+        variant.queue.metrics.failures[error.code] += 1
         if variant.tracer:
             self._trace(variant.tracer, error.code)
         with contextlib.suppress(InvalidStateError):
