@@ -150,7 +150,9 @@ def test_the_reported_rows_are_kept_out_of_the_search(tmp_path):
 
 
 def test_an_overflow_in_any_one_sample_is_repaired(tmp_path):
-    model = model_of("h = MatMul(x, a)  q = Mul(h, h)  t = Tanh(x)  m = MatMul(t, b)  y = Add(q, m)")
+    model = model_of(
+        "h = MatMul(x, a)  g = MatMul(x, b)  q = Mul(h, g)  t = Tanh(x)  m = MatMul(t, b)  y = Add(q, m)"
+    )
     notes = []
     for loud in range(4):
         feeds = {"x": X["x"][:12] * np.where(np.arange(12) == loud, 500, 1).astype("f4")[:, None]}

@@ -87,3 +87,9 @@ def test_a_fully_masked_row_stays_finite_in_fused_bf16():
         worst_error(evaluate(source, masked), evaluate(ir.to_proto(emulate(model, nodes, half)), masked))
         < 0.02
     )
+
+
+def test_a_norm_is_safe_on_inputs_far_louder_than_the_samples(tmp_path):
+    model, feeds = TRAPS["an RMS norm squares by multiplying"]
+    result = convert(tmp_path, model, {"x": feeds["x"] / 300})
+    assert worst_error(evaluate(model, feeds), evaluate(result.model, feeds)) < 0.01

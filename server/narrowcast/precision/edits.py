@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.walk import op_name
+from narrowcast.graph.walk import op_name, reference_to
 from narrowcast.tensors import Array
 
 # Set in a node's metadata_props by a quantizer: a later 16-bit pass must leave the node alone.
@@ -25,7 +25,14 @@ def is_constant(value: ir.Value | None) -> bool:
 def constant(value: ir.Value | None) -> Array | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
-    return value.const_value.numpy()
+    return array_of(value.const_value)
+
+
+def array_of(tensor: ir.TensorProtocol) -> Array:
+    """External data is mapped anew, so that it leaves memory with the array and not with the model."""
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor = reference_to(tensor, str(tensor.path), tensor.offset or 0)
+    return tensor.numpy()
 
 
 def is_fp32(value: ir.Value | None) -> bool:

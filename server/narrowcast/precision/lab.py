@@ -24,7 +24,7 @@ from narrowcast.tensors import Tensors
 # Fusions would swallow the casts that do the rounding.
 _EMULATION = RunPlan(engine=ONNXRUNTIME, optimize=False)
 _TIMED_SECONDS = 0.3
-_TURNS = (3, 100)  # at least, at most
+_LEAST_TURNS, _NOISY_TURNS, _MOST_TURNS = 3, 15, 100
 _RUNS_A_TURN = 3  # the first pays for the other predictor's use of the caches
 
 
@@ -66,9 +66,9 @@ class Lab:
             fp32.run(rows[0].feeds)
             predictor.run(_typed(rows[0].feeds, draft))
             end = time.perf_counter() + _TIMED_SECONDS
-            for row in itertools.islice(itertools.cycle(rows), _TURNS[1]):
+            for row in itertools.islice(itertools.cycle(rows), _MOST_TURNS):
                 ratios.append(_seconds(fp32, row.feeds) / _seconds(predictor, _typed(row.feeds, draft)))
-                if len(ratios) >= _TURNS[0] and time.perf_counter() > end:
+                if time.perf_counter() > end and _settled(ratios):
                     break
         return statistics.median(ratios)
 
@@ -118,6 +118,14 @@ def _typed(feeds: Tensors, draft: Draft) -> Tensors:
         if value.name in feeds and value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             typed[value.name] = feeds[value.name].astype(value.dtype.numpy(), copy=False)
     return typed
+
+
+def _settled(ratios: list[float]) -> bool:
+    """On a busy host the turns disagree, and it takes more of them."""
+    if len(ratios) < _LEAST_TURNS:
+        return False
+    low, _, high = statistics.quantiles(ratios)
+    return high < 1.1 * low or len(ratios) >= _NOISY_TURNS
 
 
 def _seconds(predictor: Predictor, feeds: Tensors) -> float:

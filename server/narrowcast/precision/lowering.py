@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from narrowcast.precision.edits import Names, add_constant, is_constant, is_fp32, op_of
+from narrowcast.precision.edits import Names, add_constant, array_of, is_constant, is_fp32, op_of
 from narrowcast.precision.inference import opset_of
 from narrowcast.precision.op_lists import EXACT
 from narrowcast.precision.slots import Half, Slots, slots_of
@@ -153,7 +153,7 @@ def _take_output(value: ir.Value, twin: ir.Value) -> None:
 
 def _rounded(tensor: ir.TensorProtocol, half: Half, dtype: ir.DataType) -> ir.TensorProtocol:
     def convert() -> ir.TensorProtocol:
-        array = tensor.numpy()
+        array = array_of(tensor)
         with np.errstate(over="ignore"):
             narrow = array.astype(half.dtype.numpy())
         if max(array.max(initial=0), -array.min(initial=0)) > half.largest:

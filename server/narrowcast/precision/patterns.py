@@ -38,6 +38,11 @@ def _floats(node: ir.Node) -> list[ir.Value]:
     return [value for value in values if value.dtype is None or value.dtype.is_floating_point()]
 
 
+def is_square(node: ir.Node) -> bool:
+    """Pow by another name: in fp16 it overflows past 256."""
+    return op_of(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
 def fusable(model: ir.Model) -> set[ir.Node]:
     """The black-listed parts of norms, attention and GELU.
 
@@ -47,7 +52,8 @@ def fusable(model: ir.Model) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         op = op_of(node)
-        if op in NORMS or (op == "Softmax" and _feeds_product(node)) or (op == "Pow" and _power(node) == 3):
+        cubes = is_square(node) or (op == "Pow" and _power(node) == 3)  # as in GELU's tanh form
+        if op in NORMS or cubes or (op == "Softmax" and _feeds_product(node)):
             found.add(node)
         elif op == "Sqrt":
             found.update(_spelled_out_norm(node))

@@ -9,7 +9,7 @@ from narrowcast.engines.base import Device
 from narrowcast.precision.edits import PINNED, is_constant, is_fp32, op_of
 from narrowcast.precision.inference import opset_of
 from narrowcast.precision.op_lists import EXACT, MOVES, WHITE, OpLists
-from narrowcast.precision.patterns import fusable, position_arithmetic
+from narrowcast.precision.patterns import fusable, is_square, position_arithmetic
 from narrowcast.precision.ranges import has_edge_constant, out_of_range
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.slots import Half, slots_of
@@ -89,6 +89,8 @@ class Placement:
             return "it is part of an int8 pattern"
         if op not in self._lists.white and op not in self._lists.gray and node not in self._fusable:
             return self._lists.black.get(op, "its op is on no list")
+        if is_square(node) and node not in self._fusable and op not in self._recipe.white_list:
+            return "it is a square, which spans a wide range"
         if any(op_of(source) == "DequantizeLinear" and op in WHITE for source in node.predecessors()):
             return "it is already quantized"
         if slots_of(node, self._opset, half) is None:

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.precision.edits import constant, is_fp32, op_of
+from narrowcast.precision.edits import array_of, constant, is_fp32, op_of
 from narrowcast.precision.op_lists import BOUNDED, GRAY
 from narrowcast.precision.slots import Half
 from narrowcast.tensors import Array
@@ -66,7 +66,7 @@ def has_edge_constant(node: ir.Node, half: Half) -> bool:
 
 
 def _constant_peak(value: ir.Value) -> float:
-    return 0.0 if value.const_value is None else _peak(value.const_value.numpy())
+    return 0.0 if value.const_value is None else _peak(array_of(value.const_value))
 
 
 def _peak(array: Array) -> float:

@@ -52,6 +52,7 @@ def fit(candidate: Candidate) -> Fit:
     unrepaired = failed = search.check(units, margins[0])[-1]
     for margin in margins:
         if not failed.holds(shop.tolerance, margin):
+            unrepaired = failed if len(units) == len(candidate.units) else unrepaired
             units = search.repair(units, margin, failed)
         verdicts = _Search(candidate, evidence.held_out, final).check(units, 1.0)
         failed = verdicts[-1]

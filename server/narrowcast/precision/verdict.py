@@ -13,6 +13,8 @@ from narrowcast.tensors import Array, Tensors
 SLICE_FACTOR = 3  # this many times the tolerance must hold on...
 SLICE_SHARE = 0.95  # ...this share of the slices along each axis
 TOP_CLASS_SHARE = 0.99
+# Unseen inputs vary as the samples do, and the search stops at the first result that passes: two are too few.
+_STANDARD_ERRORS = 3
 _CLEAR_GAP = 0.1  # between the top two scores, as a share of the row's range
 _SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
 
@@ -21,7 +23,7 @@ _SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
 class Verdict:
     outputs: tuple[OutputError, ...] = ()
     row_errors: tuple[float, ...] = ()  # of each row's worst output
-    likely_at_most: float = 0.0  # the largest overall error plus two of its standard errors
+    likely_at_most: float = 0.0  # the largest overall error plus three of its standard errors
     failure: str = ""  # why there are no outputs
     emulated: bool = False
 
@@ -136,7 +138,7 @@ class _OutputTally:
         if not size.sum() or not np.isfinite(difference).all():
             return self._error(difference.sum(), size.sum())
         spread = np.linalg.norm((difference - size * (difference.sum() / size.sum())) / size.sum())
-        return self._error(difference.sum() + 2 * spread * size.sum(), size.sum())
+        return self._error(difference.sum() + _STANDARD_ERRORS * spread * size.sum(), size.sum())
 
     def _error(self, difference: float, size: float) -> float:
         ratio = float(difference / (size or 1))
