@@ -18,6 +18,7 @@ from narrowcast.tensors import Array
 
 _PROPORTIONAL = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add")
 _QUIETEST = 1 / 16  # of the loudest channel
+_STEADY = 0.65  # channels whose peaks are this steady are evened out fully
 
 
 @dataclass
@@ -107,7 +108,7 @@ def _factors(stream: _Stream, ranges: dict[str, Range]) -> Array | None:
     if len(shapes) != 1 or not peaks:  # an addition broadcasts, or nothing was ever active
         return None
     # Only as far as the peaks can be trusted: a channel that was quiet on the samples may not stay so.
-    strength = min(found.steadiness for found in read)
+    strength = min(1, *(found.steadiness / _STEADY for found in read)) ** 2
     return np.asarray(np.maximum(np.max(peaks, axis=0), _QUIETEST) ** strength, np.float32)
 
 
