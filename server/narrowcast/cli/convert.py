@@ -27,7 +27,7 @@ def convert(
     """Convert and check a model, and write it to a file. Needs no server."""
     from narrowcast.cli.fetch import fetch_model
     from narrowcast.cli.report_view import print_report
-    from narrowcast.precision import offline
+    from narrowcast.precision.offline import convert as convert_file
 
     if len(recipe.precision) > 1:
         raise InvalidInput(
@@ -35,7 +35,7 @@ def convert(
         )
     with fetch_model(model) as path, progress() as show:
         given = recipe.model_dump() | {"precision": recipe.precision[0]}
-        report = offline.convert(path, output, device=device, samples=samples, progress=show, **given)
+        report = convert_file(path, output, device=device, samples=samples, progress=show, **given)
     if as_json:
         print(report.model_dump_json(indent=2))
         return
