@@ -11,7 +11,7 @@ import narrowcast
 from benchmarks.generated import bert_base, bert_base_inputs
 from narrowcast.engines.base import Predictor
 from narrowcast.engines.cpu import CpuDevice
-from narrowcast.errors import InvalidInput, Refused
+from narrowcast.errors import Exhausted, InvalidInput, Refused
 from narrowcast.precision.evidence import gather
 from narrowcast.precision.harm import measure_harm
 from narrowcast.precision.recipe import Recipe
@@ -235,6 +235,17 @@ def test_an_engine_that_answers_wrongly_is_passed_over(tmp_path):
     report = variant(tmp_path, tower(2), X, "bf16", device)[1]
     assert report.engine == "onnxruntime"
     assert any("bf16 on openvino is over tolerance" in note for note in report.notes)
+
+
+def test_a_variant_serves_where_fp32_does_not_fit(tmp_path):
+    class Small(CpuDevice):
+        def load(self, graph):
+            if graph.plan.precision == "fp32":
+                raise Exhausted("out of memory")
+            return super().load(graph)
+
+    report = variant(tmp_path, tower(2), X, "fp16", Small(1))[1]
+    assert (report.lowered_share, report.speedup) == (1, None)
 
 
 def test_a_node_that_the_engine_cannot_load_is_lifted(tmp_path):

@@ -26,6 +26,7 @@ class Candidate:
     core: Units = frozenset()  # with none of these lowered, the variant is not worth its name
     prior: Mapping[str, float] = {}  # each unit's own error, where that is known without a trial
     notes: tuple[str, ...] = ()
+    style = ""  # tells apart two candidates of one precision and engine
 
     def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:
         self.shop, self.model = shop, model or shop.model
@@ -36,7 +37,7 @@ class Candidate:
         self._drafts: dict[tuple[Units, bool], Draft] = {}
 
     def __str__(self) -> str:
-        return f"{self.mixture} on {self.plan.engine}"
+        return f"{self.mixture} on {self.plan.engine}{self.style}"
 
     def draft(self, units: Units, *, emulated: bool = False) -> Draft:
         """The same object as last time, if it is recent, so that the lab need not load it again."""
@@ -96,13 +97,11 @@ class HalfCandidate(Candidate):
             and any(value is not None and value.dtype == half.dtype for value in node.inputs)
         }
         if fused:
+            self.style = " with fused norms"
             self.notes = (
                 f"norms and attention are typed {half.precision}, since that was faster: "
                 "the engine runs each as one kernel, which sums in fp32",
             )
-
-    def __str__(self) -> str:
-        return super().__str__() + (", with fused norms" if self.fused else "")
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         return self._convert(self.placement.keeping(units), emulated)

@@ -1,7 +1,8 @@
 """Finds the fastest candidate that holds the tolerance."""
 
-from narrowcast.errors import InvalidInput, Refused
+from narrowcast.errors import Exhausted, InvalidInput, Refused
 from narrowcast.precision.candidates import Candidate, HalfCandidate
+from narrowcast.precision.lab import Draft
 from narrowcast.precision.lineup import Lineup, native_engines, native_halves, nothing_to_lower
 from narrowcast.precision.repair import Fit, OverTolerance, fit
 from narrowcast.precision.slots import HALVES, Half
@@ -13,7 +14,7 @@ _OVER_RIVAL = 1.03  # and a later candidate must beat an earlier one by more tha
 
 
 class Contest:
-    """On an absent device nothing can be timed, so the first candidate that holds wins."""
+    """Where nothing can be timed, as on an absent device, the first candidate that holds wins."""
 
     def __init__(self, shop: Workshop) -> None:
         self.best: Fit | None = None
@@ -24,7 +25,6 @@ class Contest:
         self._lineup = Lineup(shop)
         self._checked = False  # whether any candidate got as far as a check
         self._bar = 0.0  # the speed-up that the next candidate needs
-        self._settled: dict[str, HalfCandidate] = {}  # the best of each 16-bit type
 
     def run(self, precision: str) -> None:
         """Leaves `best` empty if nothing holds, or for `auto`, if nothing beats fp32."""
@@ -68,9 +68,8 @@ class Contest:
                         half.precision, nothing_to_lower(half.precision, placement.kept.values())
                     )
                 refusals = len(self.refusals)
-                if self._enter(candidate):
-                    self._settled[half.precision] = candidate
-                elif any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:]):
+                self._enter(candidate)
+                if any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:]):
                     return
             if named and self.best is not None:
                 return
@@ -79,7 +78,7 @@ class Contest:
 
     def _int8(self) -> None:
         try:
-            candidates = self._lineup.int8(self._settled)
+            candidates = self._lineup.int8()
         except Refused as refusal:
             return self._refuse("int8", refusal)
         # Repair only slows a candidate, so once the most promising is done, the others may need no try.
@@ -87,45 +86,43 @@ class Contest:
         for candidate in sorted(candidates, key=lambda one: -(promise[one] or 0)):
             self._enter(candidate, promise[candidate])
 
-    def _enter(self, candidate: Candidate, promise: float | None = None, *, must_load: bool = True) -> bool:
-        """Whether it is the best so far."""
+    def _enter(self, candidate: Candidate, promise: float | None = None, *, must_load: bool = True) -> None:
         shop = self._shop
         if not shop.device.present and self.best is not None:
-            return False
+            return
         try:
             if shop.device.present and must_load and promise is None:
                 shop.lab.load(candidate.full())
             if self._bar and (promise := promise or self._promise(candidate)) and promise < self._bar:
                 self.results.append(f"{candidate}: {promise:.2f}x at best")
-                return False
+                return
             self._checked = True
             found = fit(candidate)
         except Refused as refusal:
             self._refuse(str(candidate), refusal)
-            return False
-        if not shop.device.present:
-            self.best = found
-            return True
-        speedup = promise
-        if speedup is None or candidate.lifted:
-            shop.progress(f"timing {candidate}")
-            speedup = shop.lab.speedup(found.draft, shop.evidence.held_out)
+            return
+        speedup = promise if promise and not candidate.lifted else self._speedup(candidate, found.draft)
+        if speedup is None:
+            self.best = self.best or found
+            return
         self.results.append(f"{candidate}: {speedup:.2f}x")
-        if speedup < self._bar:
-            return False
-        self.best, self.speedup, self._bar = found, speedup, speedup * _OVER_RIVAL
-        return True
+        if speedup >= self._bar:
+            self.best, self.speedup, self._bar = found, speedup, speedup * _OVER_RIVAL
 
     def _promise(self, candidate: Candidate) -> float | None:
-        """Its speed-up before any repair. None if that cannot be told."""
+        """Its speed-up before any repair."""
+        return self._speedup(candidate, candidate.full())
+
+    def _speedup(self, candidate: Candidate, draft: Draft) -> float | None:
+        """None if the draft does not run, which its check will explain, or fp32 does not fit beside it."""
         shop = self._shop
         if not shop.device.present:
             return None
         shop.progress(f"timing {candidate}")
         try:
-            return shop.lab.speedup(candidate.full(), shop.evidence.held_out)
-        except (Refused, InvalidInput):
-            return None  # the check will give the cause
+            return shop.lab.speedup(draft, shop.evidence.held_out)
+        except (Refused, InvalidInput, Exhausted):
+            return None
 
     def _refuse(self, label: str, refusal: Refused) -> None:
         self.refusals.append(refusal)

@@ -33,6 +33,7 @@ def native_halves(device: Device) -> list[Half]:
 class Lineup:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
+        self._styles: dict[tuple[Half, str], list[HalfCandidate]] = {}  # kept for what their repair lifts
         self._ready: dict[Half, tuple[ir.Model, dict[str, tuple[float, float]]]] = {}
 
     def other_fp32(self) -> list[Candidate]:
@@ -45,33 +46,34 @@ class Lineup:
     def half(self, half: Half, engine: str) -> list[HalfCandidate]:
         """With norms in fp32, and then, where the hardware could gain by it, with the engine's fused ones."""
         shop = self._shop
-        model, peaks = self._ready_for(half)
-        styles = [HalfCandidate(shop, half, engine, model, peaks)]
-        if self._may_fuse(half):
-            fused = HalfCandidate(shop, half, engine, model, peaks, fused=True)
-            if fused.placement.nodes != styles[0].placement.nodes:
-                styles.append(fused)
-        return styles
+        if (half, engine) not in self._styles:
+            model, peaks = self._ready_for(half)
+            styles = self._styles[half, engine] = [HalfCandidate(shop, half, engine, model, peaks)]
+            if self._may_fuse(half):
+                fused = HalfCandidate(shop, half, engine, model, peaks, fused=True)
+                if fused.placement.nodes != styles[0].placement.nodes:
+                    styles.append(fused)
+        return self._styles[half, engine]
 
-    def int8(self, settled: dict[str, HalfCandidate]) -> list[Candidate]:
-        """On each engine, and mixed with a 16-bit type on that type's best engine.
+    def int8(self) -> list[Candidate]:
+        """On each engine, and mixed with a 16-bit type on that type's best engine. Refused with the cause.
 
-        `settled` has the 16-bit candidates that are already repaired. Raises Refused with the cause.
+        Both 16-bit styles are mixed in: fp32 norms are slower, but leave more of the tolerance for int8.
         """
         shop, device = self._shop, self._shop.device
         engines = device.engines("int8")
-        rests: dict[str, HalfCandidate] = {}
+        rests: list[HalfCandidate] = []
         for half in native_halves(device)[:1] if device.present else ():
             if (engine := device.engines(half.precision)[0]) in engines:
-                rests[engine] = settled.get(half.precision) or self.half(half, engine)[-1]
+                rests = self.half(half, engine)
         shop.progress("calibrating int8")
-        model = next((rest.model for rest in rests.values()), shop.model)  # at the opset that a mixture needs
+        model = rests[0].model if rests else shop.model  # at the opset that a mixture needs
         feeds = shop.evidence.calibration
         quantizer = Quantizer(model, feeds, generated=shop.generated, device=device, engine=engines[0])
         shapes = observe(quantizer.model, feeds, shop.scratch).shapes
         candidates: list[Candidate] = []
         for engine in engines:
-            for rest in dict.fromkeys((None, rests.get(engine))):
+            for rest in (None, *(rest for rest in rests if rest.plan.engine == engine)):
                 candidates.append(Int8Candidate(shop, quantizer.for_engine(engine), engine, shapes, rest))
         if not candidates[0].units:
             raise nothing_to_lower("int8", (node.reason for node in candidates[0].account(frozenset())[1]))

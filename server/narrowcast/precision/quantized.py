@@ -39,7 +39,7 @@ class Int8Candidate(Candidate):
         self.prior = quantizer.harm
         self.costs = node_costs(self.model, shapes)
         if rest is not None:
-            self.mixture = f"int8+{rest.precision}"
+            self.mixture, self.style, self.notes = f"int8+{rest.precision}", rest.style, rest.notes
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         model, narrow = self._mix(units)
