@@ -1,9 +1,11 @@
 """The onnx package's node tests, run directly on onnxruntime and then through a server."""
 
+import ctypes
 import importlib
 import pkgutil
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -38,7 +40,7 @@ def obstacle(case):
             case.model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
         for feeds, expected in _data(case):
-            _compare(case, session.run(None, feeds), expected)
+            _compare(case, _run(session, feeds, expected), expected)
     except Exception:
         return "onnxruntime does not pass it"
     return None
@@ -52,6 +54,26 @@ def check(case, server, wire):
         assert [tensor.name for tensor in reply.outputs] == [value.name for value in case.model.graph.output]
         _compare(case, [output(reply, position) for position in range(len(reply.outputs))], expected)
     server.client.delete(name)
+
+
+def _run(session, feeds, expected):
+    """onnxruntime takes and gives bfloat16 only in its own values."""
+    if not any(array.dtype == ml_dtypes.bfloat16 for array in (*feeds.values(), *expected)):
+        return session.run(None, feeds)
+    for array in (*feeds.values(), *expected):
+        codec.datatype_of(array.dtype)  # raises for the types that numpy cannot lay out for it
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    copies = {name: array.copy() for name, array in feeds.items()}
+    values = {
+        name: wrap(array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)) for name, array in copies.items()
+    }
+    return [
+        np.frombuffer(
+            ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()),
+            onnx.helper.tensor_dtype_to_np_dtype(value.element_type()),
+        ).reshape(value.shape())
+        for value in session.run_with_ort_values(None, values)
+    ]
 
 
 def _data(case):
