@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from narrowcast.api.access import Right
-from narrowcast.api.lanes import Lane
 from narrowcast.errors import NarrowcastError
+from narrowcast.lanes import Lane
 from narrowcast.registry.router import MAX_WAITING
 from narrowcast.settings import Settings
 

@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowcast.engines.base import Predictor
 from narrowcast.errors import DeviceLost, NarrowcastError
+from narrowcast.lanes import Lane
 from narrowcast.serving.queue import Dropped, Queue, Work
 from narrowcast.tensors import Tensors
 
@@ -46,8 +46,7 @@ class Scheduler:
         self._clock = 0.0
         self._last_traffic = 0.0
         self._lost = ""
-        # Threads start on demand, and there are never more batches than predictors.
-        self._workers = ThreadPoolExecutor(4096, "predictor")
+        self._workers = Lane("predictor")  # there are never more batches than predictors
         threading.Thread(target=self._keep_time, name="scheduler", daemon=True).start()
 
     def submit(self, queue: Queue, work: Work, inline: bool = False) -> None:

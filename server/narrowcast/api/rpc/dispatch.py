@@ -1,7 +1,8 @@
-"""Routes each gRPC call: admission and auth before its message is read, then errors to status codes."""
+"""Routes each gRPC call but inference: admission and auth before its message is read, then its status."""
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -10,16 +11,17 @@ from google.protobuf.message_factory import GetMessageClass
 
 from narrowcast.api.access import Access, Right
 from narrowcast.api.calls import Policy, explained
-from narrowcast.api.lanes import Lane
 from narrowcast.errors import Cancelled, InvalidInput, NarrowcastError, Unsupported
+from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
 
 # Clients drop a status that overflows their metadata limit, and a byte may take three there.
 _DETAIL_BYTES = 2400
+_Message = TypeVar("_Message", bound=Message)
 
 
 class Dispatcher(grpc.GenericRpcHandler):
-    """A service is an object with a method for each call. A reply is a message, or its bytes."""
+    """A service is an object with a method for each call."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -54,28 +56,32 @@ class Dispatcher(grpc.GenericRpcHandler):
         return handler
 
 
+def parse(kind: type[_Message], data: bytes) -> _Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidInput(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def details_of(error: NarrowcastError) -> str:
+    return str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+
+
 def _handler(
     method: MethodDescriptor, behaviour: Callable[..., Any], lane: Lane
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    request_type = GetMessageClass(method.input_type)
-
-    def parse(data: bytes) -> Message:
-        try:
-            return request_type.FromString(data)
-        except DecodeError:
-            raise InvalidInput(f"the message is not a valid {method.input_type.name}") from None
+    read = functools.partial(parse, GetMessageClass(method.input_type))
 
     def unary(data: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            return _serialized(behaviour(parse(data), context))
+            return bytes(behaviour(read(data), context).SerializeToString())
         except Exception as error:
             _abort(context, error)
 
     def streaming(data: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
-            yield from map(
-                _serialized, behaviour(map(parse, data) if method.client_streaming else parse(data), context)
-            )
+            for reply in behaviour(map(read, data) if method.client_streaming else read(data), context):
+                yield reply.SerializeToString()
         except Exception as error:
             _abort(context, error)
 
@@ -88,10 +94,6 @@ def _handler(
     return grpc.unary_stream_rpc_method_handler(streaming)
 
 
-def _serialized(reply: Message | bytes) -> bytes:
-    return reply if isinstance(reply, bytes) else reply.SerializeToString()
-
-
 def _refusal(error: NarrowcastError) -> "grpc.RpcMethodHandler[Any, Any]":
     """A streaming handler starts before any message arrives, so this neither waits for one nor holds it."""
     return grpc.stream_unary_rpc_method_handler(lambda _, context: _abort(context, error))
@@ -101,5 +103,4 @@ def _abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:
     if isinstance(error, grpc.RpcError):  # reading from a caller that has gone
         error = Cancelled("the caller went away")
     error = explained(error)
-    details = str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
-    context.abort(grpc.StatusCode[error.code], details)
+    context.abort(grpc.StatusCode[error.code], details_of(error))

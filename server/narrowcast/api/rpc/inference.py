@@ -1,115 +1,234 @@
-"""The service inference.GRPCInferenceService."""
+"""ModelInfer and ModelStreamInfer, driven by events: a call that waits holds no thread."""
 
+import functools
 import threading
-import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
-from typing import Any
+from typing import NamedTuple
 
-import grpc
-
+from narrowcast.api.access import Access, Right
 from narrowcast.api.budget import check_size
-from narrowcast.api.calls import explained
-from narrowcast.api.inference import Wishes, wait
-from narrowcast.api.protocol import Protocol
+from narrowcast.api.calls import Policy, explained
+from narrowcast.api.inference import Inference, Wishes, wait
+from narrowcast.api.rpc.dispatch import details_of, parse
+from narrowcast.api.rpc.events import Call
 from narrowcast.api.rpc.messages import read_request, write_response
-from narrowcast.api.rpc.window import Window
-from narrowcast.errors import NarrowcastError, Unavailable
+from narrowcast.errors import InvalidInput, NarrowcastError, Unavailable
+from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.request import Response
 from narrowcast.settings import Settings
 from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelStreamInferResponse
 
-_NO_DEADLINE = 1e8  # grpcio reports none as centuries
-_IDLE_SECONDS = 1.0
+# A larger message is decoded on another thread, where it cannot hold up the other calls.
+_SMALL = 64 << 10
+# A stream stops reading while this much of it is unanswered.
+_WINDOW_REQUESTS, _WINDOW_BYTES = 128, 64 << 20
 
-Context = grpc.ServicerContext
-_Pending = tuple[str, int, Future[Response], Wishes | None]
+
+class _Asked(NamedTuple):
+    id: str
+    answer: Future[Response]
+    wishes: Wishes | None
 
 
-class InferenceService:
-    def __init__(self, protocol: Protocol, settings: Settings) -> None:
-        self._protocol, self._inference = protocol, protocol.inference
-        self._limit = settings.max_message_size
+class InferenceCalls:
+    def __init__(
+        self, inference: Inference, access: Access, policy: Callable[[str], Policy], settings: Settings
+    ) -> None:
+        self._inference, self._limit = inference, settings.max_message_size
+        self._access = None if access.is_open(Right.INFER) else access
+        self._unary_lane, self._stream_lane = policy("ModelInfer").lane, policy("ModelStreamInfer").lane
+        self._unary: set[_Unary] = set()
+        self._streams: set[_Stream] = set()
+        self._stopping = False
 
-    def __getattr__(self, method: str) -> Any:
-        """The calls that are the same over HTTP."""
-        return getattr(self._protocol, method)
+    def unary(self, call: Call) -> None:
+        if self._admit(call, self._unary_lane, len(self._unary)):
+            _Unary(self, call, self._unary_lane, self._unary)
 
-    def ModelInfer(self, message: ModelInferRequest, context: Context) -> bytes:
-        answer, wishes = self._submit(message, _deadline(context), context, inline=True)
-        return self._reply(wait(answer, context), wishes, message.id, in_stream=False)
+    def stream(self, call: Call) -> None:
+        if self._admit(call, self._stream_lane, len(self._streams)):
+            stream = _Stream(self, call, self._stream_lane, self._streams)
+            if self._stopping:
+                stream.stop()
 
-    def ModelStreamInfer(
-        self, messages: Iterator[ModelInferRequest], context: Context
-    ) -> Iterator[bytes | ModelStreamInferResponse]:
-        """A second thread reads ahead, so that the stream's requests can share batches."""
-        window = Window()
-        pending: SimpleQueue[_Pending | Exception | None] = SimpleQueue()
-        deadline = _deadline(context)
+    def stop(self) -> None:
+        """Streams answer what they have read and then end, since they would hold up the drain."""
+        self._stopping = True
+        for stream in list(self._streams):
+            stream.stop()
 
-        def read() -> None:
-            try:
-                for message in messages:
-                    answer, wishes = self._submit(message, deadline, context, inline=False)
-                    size = message.ByteSize()
-                    pending.put((message.id, size, answer, wishes))
-                    window.enter(answer, size)
-                pending.put(None)
-            except Exception as error:
-                pending.put(error)
-
-        context.add_callback(window.close)
-        threading.Thread(target=read, name="stream", daemon=True).start()
+    def ask(self, call: Call, data: bytes) -> _Asked:
+        """Any error is the answer's."""
+        inference, request_id = self._inference, ""
         try:
-            while item := self._next(pending):
-                request_id, size, answer, wishes = item
-                try:
-                    yield self._reply(wait(answer), wishes, request_id, in_stream=True)
-                except Exception as cause:
-                    error = explained(cause)
-                    yield ModelStreamInferResponse(
-                        error_message=f"{error.code}: {error}"[:8000], infer_response={"id": request_id}
-                    )
-                window.leave(answer, size)
-        finally:
-            window.close()
-
-    def _next(self, pending: SimpleQueue[_Pending | Exception | None]) -> _Pending | None:
-        while True:
-            try:
-                item = pending.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                if self._protocol.registry.stopping:  # an idle stream would hold up the drain
-                    raise Unavailable("the server is stopping") from None
-                continue
-            if isinstance(item, Exception):
-                raise item
-            return item
-
-    def _submit(
-        self, message: ModelInferRequest, deadline: float | None, context: Context, inline: bool
-    ) -> tuple[Future[Response], Wishes | None]:
-        inference = self._inference
-        try:
-            request, wishes = read_request(message, deadline, inference)
-        except NarrowcastError as error:
+            message = parse(ModelInferRequest, data)
+            request_id = message.id
+            request, wishes = read_request(message, call.deadline(), inference)
+            if inference.traced:
+                request.traceparent = call.header("traceparent")
+            return _Asked(request_id, inference.submit(request), wishes)
+        except Exception as cause:
+            error = explained(cause)
             UNROUTED.labels(error.code).inc()
             failed: Future[Response] = Future()
-            failed.set_exception(error)
-            return failed, None
-        if inference.traced:
-            request.traceparent = str(dict(context.invocation_metadata()).get("traceparent", ""))
-        return inference.submit(request, inline), wishes
+            failed.set_exception(error.with_traceback(None))
+            return _Asked(request_id, failed, None)
 
-    def _reply(self, response: Response, wishes: Wishes | None, request_id: str, in_stream: bool) -> bytes:
+    def reply(
+        self, request_id: str, answer: Future[Response], wishes: Wishes | None, in_stream: bool
+    ) -> bytes:
+        response = wait(answer)
         shared = self._inference.grant(wishes, response) if wishes else ()
         data = write_response(response, request_id, shared, in_stream)
-        check_size("the response", len(data), self._limit)  # grpcio's own check would end a stream
+        check_size("the response", len(data), self._limit)  # gRPC's own check would end a stream
         return data
 
+    def _admit(self, call: Call, lane: Lane, under_way: int) -> bool:
+        """Before the message is read."""
+        try:
+            if self._access:
+                self._access.check(Right.INFER, call.header("authorization"))
+            lane.check(under_way)
+        except NarrowcastError as error:
+            UNROUTED.labels(error.code).inc()
+            _fail(call, error)
+            return False
+        return True
 
-def _deadline(context: Context) -> float | None:
-    remaining = context.time_remaining()
-    return time.monotonic() + remaining if remaining < _NO_DEADLINE else None
+
+class _Unary:
+    __slots__ = ("_answer", "_call", "_ended", "_lane", "_open", "_service")
+
+    def __init__(self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Unary"]) -> None:
+        self._service, self._call, self._lane, self._open = service, call, lane, open_calls
+        self._answer: Future[Response] | None = None
+        self._ended = False
+        open_calls.add(self)
+        call.receive(self._received)
+        call.on_end(self._end)
+
+    def _received(self, data: bytes | None) -> None:
+        if data is None:
+            _fail(self._call, InvalidInput("ModelInfer needs a request"))
+        elif len(data) > _SMALL:
+            self._lane.submit(self._ask, data)
+        else:
+            self._ask(data)
+
+    def _ask(self, data: bytes) -> None:
+        request_id, answer, wishes = self._service.ask(self._call, data)
+        self._answer = answer
+        if self._ended:
+            answer.cancel()
+        answer.add_done_callback(functools.partial(self._answered, request_id, wishes))
+
+    def _answered(self, request_id: str, wishes: Wishes | None, answer: Future[Response]) -> None:
+        self._answer = None  # the two refer to each other, which would leave the tensors to the collector
+        try:
+            self._call.finish(self._service.reply(request_id, answer, wishes, in_stream=False))
+        except Exception as error:
+            _fail(self._call, error.with_traceback(None) if isinstance(error, NarrowcastError) else error)
+
+    def _end(self) -> None:
+        self._open.discard(self)
+        self._ended = True
+        if answer := self._answer:
+            answer.cancel()
+
+
+class _Stream:
+    """Reads ahead, so that its requests can share batches, and answers in order."""
+
+    def __init__(self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Stream"]) -> None:
+        self._service, self._call, self._lane, self._open = service, call, lane, open_calls
+        self._lock = threading.RLock()
+        self._pending: deque[tuple[_Asked, int]] = deque()
+        self._size = (
+            0  # of those pending; each counts as its request or the latest reply, whichever is larger
+        )
+        self._reply_size = 0
+        self._reading = self._sending = self._read_all = self._stopping = self._finished = False
+        open_calls.add(self)
+        call.on_end(self._end)
+        self._advance()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._advance()
+
+    def _received(self, data: bytes | None) -> None:
+        if data is None:
+            self._read_all = True
+            self._advance()
+        elif len(data) > _SMALL:
+            self._lane.submit(self._ask, data)
+        else:
+            self._ask(data)
+
+    def _ask(self, data: bytes) -> None:
+        asked, size = self._service.ask(self._call, data), max(len(data), self._reply_size)
+        with self._lock:
+            if self._finished:
+                asked.answer.cancel()
+                return
+            self._pending.append((asked, size))
+            self._size += size
+            self._reading = False
+            if len(self._pending) == 1:
+                asked.answer.add_done_callback(self._advance)
+            self._advance()
+
+    def _sent(self) -> None:
+        self._sending = False
+        self._advance()
+
+    def _advance(self, _: object = None) -> None:
+        """Starts whatever can start now. Only the oldest request's answer calls back."""
+        with self._lock:
+            pending = self._pending
+            if self._finished:
+                return
+            if not self._sending and pending and pending[0][0].answer.done():
+                self._send_oldest()
+            if self._read_all or self._stopping:
+                if not (pending or self._sending):
+                    self._finished = True
+                    if self._read_all:
+                        self._call.finish()
+                    else:
+                        _fail(self._call, Unavailable("the server is stopping"))
+            elif not self._reading and len(pending) < _WINDOW_REQUESTS and self._size < _WINDOW_BYTES:
+                self._reading = True
+                self._call.receive(self._received)
+
+    def _send_oldest(self) -> None:
+        asked, size = self._pending.popleft()
+        try:
+            data = self._service.reply(*asked, in_stream=True)
+        except Exception as cause:
+            error = explained(cause).with_traceback(None)
+            data = ModelStreamInferResponse(
+                error_message=f"{error.code}: {error}"[:8000], infer_response={"id": asked.id}
+            ).SerializeToString()
+        self._size -= size
+        self._reply_size, self._sending = len(data), True
+        following = self._pending[0][0].answer if self._pending else None
+        more = following is not None and following.done()
+        self._call.send(data, self._sent, more)
+        if following and not more:
+            following.add_done_callback(self._advance)
+
+    def _end(self) -> None:
+        self._open.discard(self)
+        with self._lock:
+            self._finished = True
+            while self._pending:
+                self._pending.pop()[0].answer.cancel()
+
+
+def _fail(call: Call, error: Exception) -> None:
+    known = explained(error)
+    call.finish(None, known.code, details_of(known).encode())

@@ -1,6 +1,7 @@
 """Puts the gRPC services on a port."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,17 +10,19 @@ from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 
 from narrowcast.api.access import Access
-from narrowcast.api.calls import policies
+from narrowcast.api.calls import Policy, policies
 from narrowcast.api.ports import join_address, listen
 from narrowcast.api.protocol import Protocol
 from narrowcast.api.rpc.dispatch import Dispatcher
+from narrowcast.api.rpc.events import EventLoop
 from narrowcast.api.rpc.health import HealthService
-from narrowcast.api.rpc.inference import InferenceService
+from narrowcast.api.rpc.inference import InferenceCalls
 from narrowcast.api.rpc.registry import RegistryService
 from narrowcast.errors import Unavailable
 from narrowcast.settings import Settings
 from narrowcast_client.protos import POOL, inference_pb2, registry_pb2
 
+_INFERENCE = "/inference.GRPCInferenceService"
 _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"  # the same on the wire as v1alpha
 
 
@@ -36,7 +39,13 @@ class RpcServer:
             ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ]
         refusals = ThreadPoolExecutor(2, "refusal")  # every admitted call runs in a lane instead
-        self._server = grpc.server(refusals, [_dispatcher(protocol, access, settings)], options=options)
+        policy = policies(settings)
+        self._server = grpc.server(refusals, [_dispatcher(protocol, access, policy)], options=options)
+        self._calls = calls = InferenceCalls(protocol.inference, access, policy, settings)
+        self._events = EventLoop(
+            self._server,
+            {f"{_INFERENCE}/ModelInfer": calls.unary, f"{_INFERENCE}/ModelStreamInfer": calls.stream},
+        )
 
         with listen("gRPC", settings.host, settings.grpc_port) as probe:  # grpcio hides why a bind fails
             address = join_address(probe.getsockname()[0], settings.grpc_port)
@@ -53,18 +62,18 @@ class RpcServer:
 
     def start(self) -> None:
         self._server.start()
+        self._events.start()
 
     def stop(self, grace: float) -> threading.Event:
         """Takes no new calls. The event is set once those under way have ended, or the grace has."""
-        return self._server.stop(grace)
+        drained = self._server.stop(grace)
+        self._calls.stop()
+        return drained
 
 
-def _dispatcher(protocol: Protocol, access: Access, settings: Settings) -> Dispatcher:
-    policy = policies(settings)
+def _dispatcher(protocol: Protocol, access: Access, policy: Callable[[str], Policy]) -> Dispatcher:
     services = {
-        inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]: InferenceService(
-            protocol, settings
-        ),
+        inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]: protocol,
         registry_pb2.DESCRIPTOR.services_by_name["Registry"]: RegistryService(protocol.registry),
         health_pb2.DESCRIPTOR.services_by_name["Health"]: HealthService(protocol.registry),
     }

@@ -1,6 +1,7 @@
 """Threads for calls. Each kind of call has its own, so that one kind cannot starve another."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,17 +29,21 @@ _STARTED = _Started()
 class Lane(ThreadPoolExecutor):
     """Gives each call a thread at once, and so has no queue: a transport calls `admit` first.
 
-    Only one thread may submit. grpcio accepts nothing but a ThreadPoolExecutor, hence the base class.
+    The limit is exact if one thread admits and submits.
+    grpcio accepts nothing but a ThreadPoolExecutor, hence the base class.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
+    def __init__(self, name: str, limit: int = sys.maxsize) -> None:
         super().__init__(1)
         self.name, self.limit = name, limit
         self._inboxes: set[SimpleQueue[_Task]] = set()
         self._idle: list[SimpleQueue[_Task]] = []  # the latest to finish goes first: its caches are warm
 
     def admit(self) -> None:
-        if not self._idle and len(self._inboxes) >= self.limit:
+        self.check(len(self._inboxes) - len(self._idle))
+
+    def check(self, under_way: int) -> None:
+        if under_way >= self.limit:
             raise Exhausted(f"the server is at its limit of {self.limit} {self.name} calls at once")
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **_: Any) -> Future[Any]:

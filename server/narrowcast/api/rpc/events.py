@@ -1,0 +1,105 @@
+"""Serves chosen methods straight from gRPC's completion queue, with no thread for each call.
+
+grpcio's own server spends more on waking threads for a call than a small model does on answering it. This
+is the only file that reaches below grpcio's public API, and why pyproject.toml holds that to one release.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import grpc
+from grpc._cython import cygrpc
+
+_log = logging.getLogger(__name__)
+
+_NO_DEADLINE = 1e8  # gRPC reports none as centuries
+
+
+class Call:
+    """Nothing here blocks, and callbacks run on the loop's thread.
+
+    At most one `receive` and one `send` may be under way. `finish` comes once, with no `send` under way.
+    """
+
+    __slots__ = ("_begun", "_event", "_start")
+
+    def __init__(self, event: Any) -> None:
+        self._event, self._start = event, event.call.start_server_batch
+        self._begun = False
+
+    def deadline(self) -> float | None:
+        """On time.monotonic()."""
+        remaining: float = self._event.call_details.deadline - time.time()
+        return time.monotonic() + remaining if remaining < _NO_DEADLINE else None
+
+    def header(self, name: str) -> str:
+        return str(dict(self._event.invocation_metadata).get(name, ""))
+
+    def on_end(self, then: Callable[[], object]) -> None:
+        """Once the call has been finished or cancelled, or has passed its deadline."""
+        self._start((cygrpc.ReceiveCloseOnServerOperation(0),), lambda _: then())
+
+    def receive(self, then: Callable[[bytes | None], object]) -> None:
+        """None means that no more will come."""
+        operation = cygrpc.ReceiveMessageOperation(0)
+        self._start((operation,), lambda _: then(operation.message()))
+
+    def send(self, data: bytes, then: Callable[[], object], more: bool) -> None:
+        """With `more`, another follows at once, and the two may share a write."""
+        flags = cygrpc.WriteFlag.buffer_hint if more else 0
+        self._start([*self._headers(), cygrpc.SendMessageOperation(data, flags)], lambda _: then())
+
+    def finish(self, data: bytes | None = None, code: str = "OK", details: bytes = b"") -> None:
+        status = 0 if code == "OK" else grpc.StatusCode[code].value[0]
+        operations = [*self._headers(), cygrpc.SendStatusFromServerOperation(None, status, details, 0)]
+        if data is not None:
+            operations.append(cygrpc.SendMessageOperation(data, 0))
+        self._start(operations, None)
+
+    def _headers(self) -> tuple[Any, ...]:
+        begun, self._begun = self._begun, True
+        return () if begun else (cygrpc.SendInitialMetadataOperation(None, 0),)
+
+
+class EventLoop:
+    """Made before the server starts, and started after it. Its own handlers take all other methods."""
+
+    def __init__(self, server: grpc.Server, handlers: Mapping[str, Callable[[Call], object]]) -> None:
+        self._server = server._state.server  # type: ignore[attr-defined]
+        self._handlers = handlers
+        self._queue = cygrpc.CompletionQueue()
+        self._server.register_completion_queue(self._queue)
+        for method in handlers:
+            self._server.register_method(method)
+
+    def start(self) -> None:
+        for method in self._handlers:
+            self._listen(method)
+        threading.Thread(target=self._run, name="grpc events", daemon=True).start()
+
+    def _listen(self, method: str) -> None:
+        def accept(event: Any) -> None:
+            if event.success:  # or the server is stopping
+                ask_for_next()
+                self._handlers[method](Call(event))
+
+        def ask_for_next() -> None:
+            try:
+                self._server.request_registered_call(self._queue, self._queue, method, accept)
+            except ValueError:
+                _log.debug("%s takes no more calls, as the server is stopping", method)
+
+        ask_for_next()
+
+    def _run(self) -> None:
+        while True:
+            event = self._queue.poll()
+            try:
+                if event.tag:
+                    event.tag(event)
+            except Exception:
+                _log.exception("a call failed")
+            del event  # it would keep its call open and its message in memory
