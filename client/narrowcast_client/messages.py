@@ -25,6 +25,7 @@ class Call(NamedTuple):
     outputs: tuple[str, ...] = ()
     priority: int = 0
     timeout_us: int = 0
+    replay: bool = True
 
 
 def pack(call: Call, signature: Signature, inputs: Inputs, request_id: str = "") -> bytes:
@@ -100,6 +101,8 @@ def _header(call: Call, inputs: tuple[tuple[str, str, tuple[int, ...]], ...]) ->
     for name, value in (("priority", call.priority), ("timeout", call.timeout_us)):
         if value:
             request.parameters[name].int64_param = value
+    if not call.replay:
+        request.parameters["replay"].bool_param = False
     return request.SerializeToString()
 
 

@@ -65,13 +65,16 @@ async def infer(
     outputs: Sequence[str] | None = None,
     timeout: float | None = None,
     priority: int = 0,
+    *,
+    replay: bool = True,
 ) -> Outputs:
     """Runs a model on inputs given by name, or in a list in declared order.
 
     Each is converted to the model's type if that changes no value; Python's own numbers are rounded.
-    A priority of 1 is the highest, and 0 the default.
+    A priority of 1 is the highest, and 0 the default. Pass `replay=False` with made-up inputs, so that
+    the server does not take their errors for drift.
     """
-    call = _call(name, precision, version, outputs, priority)
+    call = _call(name, precision, version, outputs, priority, replay)
     return await self._inference.run(call, inputs, self._timeout if timeout is None else timeout)
 
 
@@ -210,10 +213,11 @@ def _call(
     version: VersionNumber,
     outputs: Sequence[str] | None = None,
     priority: int = 0,
+    replay: bool = True,
 ) -> Call:
     names = () if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
     model = f"{name}:{precision}" if precision else name
-    return Call(model, "" if version is None else str(_number(version)), names, priority)
+    return Call(model, "" if version is None else str(_number(version)), names, priority, replay=replay)
 
 
 def _target(name: str, version: VersionNumber = None, precision: str | None = None) -> bytes:

@@ -78,7 +78,8 @@ class VariantMetrics:
         self.replays = 0
         self.queue_depth = self.weight_bytes = self.twin_weight_bytes = 0
         self.load_duration_seconds = self.conversion_duration_seconds = 0.0
-        self.measured_error = self.tolerance = self.live_error = 0.0
+        self.measured_error = self.tolerance = 0.0
+        self.live_error: float | None = None  # no series until it has been measured
         self.loaded = self.demoted = False
         self.runs_as: tuple[str, str, str] | None = None  # executed precision, engine and device
         _VARIANTS.variants[self] = None
@@ -102,7 +103,8 @@ class _VariantCollector(Collector):
         for name, meaning in _GAUGES.items():
             gauges = GaugeMetricFamily(f"narrowcast_{name}", meaning, labels=_LABELS)
             for variant in variants:
-                gauges.add_metric(variant.labels, float(getattr(variant, name)))
+                if (value := getattr(variant, name)) is not None:
+                    gauges.add_metric(variant.labels, float(value))
             yield gauges
 
         requests, fallbacks, replays = (

@@ -69,7 +69,8 @@ def test_promote_unload_load_and_delete(server, folder):
     assert re.search(r"managed +1 +fp16 +\* +READY", server.run("promote", "managed:fp16", 1).stdout)
     assert "READY" not in server.run("unload", "managed").stdout
     assert "READY" in server.run("load", "managed").stdout
-    server.run("delete", "managed", "--version", 2)
+    assert "disagree" in server.run("delete", "managed", 1, "--version", 2).stderr
+    server.run("delete", "managed", "--version", 2, env={"NARROWCAST_PRECISION": "bf16"})
     assert [each.version for each in server.client.models("managed")[0].versions] == [1]
 
 

@@ -108,6 +108,8 @@ def test_a_busy_port_exits_with_the_cause(server, tmp_path, kind):
 def test_an_empty_token_does_not_mean_open(tmp_path):
     result = narrowcast("serve", "--admin-token", "", cwd=tmp_path)
     assert result.returncode == 1 and "--admin-token" in result.stderr
+    result = narrowcast("serve", cwd=tmp_path, env={"NARROWCAST_INFER_TOKEN": ""})
+    assert result.returncode == 1 and "--infer-token" in result.stderr
 
 
 @pytest.mark.parametrize("mutual", [False, True])

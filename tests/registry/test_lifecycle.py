@@ -122,3 +122,27 @@ def test_a_caller_that_gives_up_does_not_stop_the_conversion(server):
     with pytest.raises(DeadlineExceeded):
         server.client.infer("patient:fp16", [X], timeout=0.001)
     assert server.client.infer("patient:fp16", [X]).precision == "fp16"
+
+
+def test_a_rollout_warms_the_precisions_that_are_in_use(server):
+    server.upload("used", dense(11))
+    server.client.load("used:bf16")
+    server.client.infer("used:fp16", [X])
+    server.upload("used", dense(12))
+    ready = {variant for variant, state in states(server, "used").items() if state == "READY"}
+    assert ready == {(2, "fp32"), (2, "bf16"), (2, "fp16")}
+
+
+def test_loading_one_precision_leaves_the_others_unloaded(server):
+    server.upload("half", dense(), precision="fp32,bf16")
+    server.client.unload("half")
+    server.client.load("half:bf16")
+    assert states(server, "half") == {(1, "fp32"): "UNLOADED", (1, "bf16"): "READY"}
+
+
+def test_deleting_the_default_passes_over_an_unloaded_version(server):
+    for factor in (1, 2, 3):
+        server.upload("skipped", scaled(factor))
+    server.client.unload("skipped", 2)
+    server.client.delete("skipped", 3)
+    assert server.client.infer("skipped", ONES).model_version == 1

@@ -132,3 +132,8 @@ def test_restarting_serve_undoes_no_promote_and_no_later_upload(tmp_path):
     for folder, factor in (("by5", 5), ("by2", 2)):  # a changed command is no restart
         with serve(folder) as server:
             assert server.client.infer("m", ONES)["y"][0, 0] == factor
+            if folder == "by2":
+                server.client.promote("m", 2)
+                server.client.delete("m", 1)
+    with serve("by2") as server:  # nor does it bring back what was deleted
+        assert server.client.infer("m", ONES).model_version == 2

@@ -68,7 +68,9 @@ def drifting():
 
 def test_drift_demotes_until_promote_and_no_input_reaches_the_disk(drifting, tmp_path):
     model, weights, live = drifting
-    with Server(store=tmp_path) as server:
+    with Server(
+        "--memory-budget", "2KiB", store=tmp_path
+    ) as server:  # no room for the twin, which loads anyway
         server.upload("m", model, precision="int8")
         assert relative(server.client.infer("m", [live(0)])["y"], live(0) @ weights) > 0.05
         seeds = iter(range(10_000))
@@ -86,6 +88,18 @@ def test_drift_demotes_until_promote_and_no_input_reaches_the_disk(drifting, tmp
         server.client.promote("m")
         assert server.client.infer("m", [normal(1, 32)]).precision == "int8"
         assert server.metric("demoted", model="m") == 0
+
+
+def test_bench_does_not_count_as_drift(server, drifting, tmp_path):
+    model, _, live = drifting
+    server.upload("benched", model, precision="int8")
+    np.save(tmp_path / "x.npy", live(0))
+    assert "int8" in server.run("bench", "benched", "--inputs", tmp_path / "x.npy", "--seconds", 0.3).stdout
+    assert (
+        server.metric("requests_total", model="benched")
+        > 0
+        == server.metric("replays_total", model="benched")
+    )
 
 
 def test_one_odd_request_does_not_demote(server, drifting):

@@ -87,6 +87,7 @@ def apply_parameters(request: Request, parameters: Parameters) -> None:
             raise Unsupported(f"narrowcast does not support sequences (the parameter {name!r})")
     request.precision = text(parameters, "precision")
     request.priority = count(parameters, "priority")
+    request.replay = parameters.get("replay") is not False
     if microseconds := count(parameters, "timeout"):
         own = request.arrived + microseconds / 1e6
         request.deadline = own if request.deadline is None else min(request.deadline, own)

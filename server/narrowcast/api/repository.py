@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.precision.recipe import Recipe
 from narrowcast.registry import triton_config
-from narrowcast.registry.admin import Upload
 from narrowcast.registry.catalog import split_name
 from narrowcast.registry.incoming import IncomingFile, local_files
 from narrowcast.registry.jobs import Watcher
 from narrowcast.registry.models import State
 from narrowcast.registry.registry import Registry
+from narrowcast.registry.uploads import Upload
 from narrowcast.serving.options import ServingOptions
 from narrowcast_client.files import MODEL_FILE
 from narrowcast_client.protos.inference_pb2 import RepositoryIndexResponse, RepositoryModelLoadRequest

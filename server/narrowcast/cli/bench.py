@@ -43,22 +43,34 @@ def bench(
             if variant["state"] == "READY" or variant["reason"] == "loads on request"
         ]
         calls: dict[str, Any] = {}
-        for each in precisions:
+        for each in precisions or [""]:  # with none that serves, the default's error says why
             model = client.metadata(name, version, each)
             feeds = read_inputs(inputs, model) if inputs else _generated(model)
-            calls[each] = functools.partial(client.infer, name, feeds, each, version)
+            calls[each] = functools.partial(client.infer, name, feeds, each, version, replay=False)
         try:
             timings = measure(calls, seconds, concurrency)
+            answered = {each: call().precision for each, call in calls.items()}
         except InvalidArgument as error:
             raise InvalidInput(
                 f"{error}" if inputs else f"generated inputs do not suit the model; give --inputs ({error})"
             ) from None
     if as_json:
-        print(json.dumps({each: dataclasses.asdict(timing) for each, timing in timings.items()}, indent=2))
+        print(
+            json.dumps(
+                {
+                    each: dataclasses.asdict(timing) | {"answered": answered[each]}
+                    for each, timing in timings.items()
+                },
+                indent=2,
+            )
+        )
         return
     print_table(
-        ("precision", "requests/s", "p50 ms", "p99 ms"),
-        ((each, f"{t.per_second:.1f}", f"{t.p50_ms:.2f}", f"{t.p99_ms:.2f}") for each, t in timings.items()),
+        ("precision", "answered", "requests/s", "p50 ms", "p99 ms"),
+        (
+            (each, answered[each], f"{t.per_second:.1f}", f"{t.p50_ms:.2f}", f"{t.p99_ms:.2f}")
+            for each, t in timings.items()
+        ),
     )
 
 

@@ -42,12 +42,17 @@ def _read_json(path: Path) -> Any:
     match found:
         case {"inputs": [{"name": _, "data": _}, *_] as tensors}:  # the body of a v2 REST request
             try:
-                return {
-                    each["name"]: np.array(each["data"], object).reshape(each["shape"]).tolist()
-                    for each in tensors
+                arrays = {
+                    each["name"]: np.array(each["data"], object).reshape(each["shape"]) for each in tensors
                 }
             except (KeyError, TypeError):
                 raise ValueError('each of "inputs" needs a name, a shape and data') from None
+            if len(arrays) < len(tensors):
+                raise ValueError("an input is named twice")
+            return {
+                name: array.tolist() if array.size else np.empty(array.shape)
+                for name, array in arrays.items()
+            }
     return found
 
 

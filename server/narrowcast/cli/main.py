@@ -56,7 +56,7 @@ def main() -> None:
     group = typer.main.get_group(app)
     for command in group.commands.values():
         for parameter in command.params:
-            if (flag := parameter.opts[0]).startswith("--"):
+            if (flag := parameter.opts[0]).startswith("--") and not parameter.envvar:
                 parameter.envvar = "NARROWCAST_" + flag[2:].upper().replace("-", "_")
     try:
         group(prog_name="narrowcast")

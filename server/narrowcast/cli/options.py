@@ -34,9 +34,16 @@ class Target:
 def target(
     name: Annotated[str, typer.Argument(metavar="NAME[:PRECISION]")],
     number: Annotated[int | None, typer.Argument(metavar="VERSION", min=1)] = None,
-    version: Annotated[int | None, Option(min=1, help="The same as VERSION.")] = None,
-    precision: Annotated[str | None, Option(help="The same as NAME:PRECISION.")] = None,
+    # Variables of their own, so that a server's NARROWCAST_PRECISION does not steer commands run beside it.
+    version: Annotated[
+        int | None, Option(min=1, envvar="NARROWCAST_TARGET_VERSION", help="As VERSION.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(envvar="NARROWCAST_TARGET_PRECISION", help="As NAME:PRECISION.")
+    ] = None,
 ) -> Target:
+    if number and version and number != version:
+        raise InvalidInput(f"the version {number} and --version {version} disagree; give one of them")
     return Target(name, number or version, precision)
 
 

@@ -1,5 +1,6 @@
 """`narrowcast serve`: its options. `startup.py` does the work."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -66,7 +67,11 @@ def settings(
         str | None, Option(metavar="URL", help="Send traces here, over OTLP/HTTP.")
     ] = None,
 ) -> Settings:
-    return Settings(**locals())
+    given = dict(locals())
+    for name in ("admin_token", "infer_token"):  # the parser takes an empty variable for an unset one
+        if given[name] is None:
+            given[name] = os.environ.get(f"NARROWCAST_{name.upper()}")
+    return Settings(**given)
 
 
 @grouped(settings=settings, recipe=options.recipe)

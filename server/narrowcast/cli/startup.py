@@ -20,10 +20,10 @@ from narrowcast.engines.plugins import report_broken
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.logs import configure_logging, printable
 from narrowcast.precision.recipe import Recipe
-from narrowcast.registry.admin import Upload
 from narrowcast.registry.incoming import local_files
 from narrowcast.registry.jobs import Watcher
 from narrowcast.registry.registry import Registry
+from narrowcast.registry.uploads import Upload
 from narrowcast.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -130,6 +130,11 @@ def _upload(registry: Registry, upload: Upload) -> tuple[int, bool]:
             upload.version,
             version,
         )
+    if (
+        upload.make_default
+        and (default := registry.catalog.model(upload.name).routing.default_version) != version
+    ):
+        _log.info("%s: version %s stays the default, as it was before this restart", upload.name, default)
     for variant in registry.views.report(upload.name, version)["variants"]:
         _log.info("%s version %d, %s", upload.name, version, summary_line(variant))
     return version, created

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from narrowcast.errors import (
     Damaged,
@@ -17,7 +17,7 @@ from narrowcast.errors import (
 from narrowcast.precision.recipe import parse_precision
 from narrowcast.registry import rollout
 from narrowcast.registry.builder import Builder
-from narrowcast.registry.loader import Loader, Need
+from narrowcast.registry.loader import Loader, Need, retry_time
 from narrowcast.registry.models import Model, Slot, Version
 from narrowcast.registry.pools import Pool, Pools
 from narrowcast.registry.records import Routing
@@ -55,6 +55,7 @@ class Catalog:
         self.routes: dict[tuple[str, str, str], Slot] = {}  # a cache of `find`; replaced on every change
         self._seen = self.store.changes()
         self._following: set[str] = set()
+        self._retries: dict[str, tuple[str | None, float]] = {}  # the routing's tag, and when to try it again
         for name in self._seen:
             model = self.entry(name)
             try:
@@ -66,9 +67,14 @@ class Catalog:
     def start(self) -> None:
         """Returns once every stored default serves or has failed, and from then on follows the store."""
         for model in list(self.models.values()):
-            with model.changing:
-                if model.routing.versions and not self.apply(model, model.routing):
-                    self._seen.pop(model.name, None)
+            while model.routing.versions:
+                started = time.monotonic()
+                with model.changing:
+                    passing = self.apply(model, model.routing)
+                if not isinstance(passing, Unavailable):  # with the store away, this replica is not ready
+                    self._settle(model.name, self._seen.get(model.name), passing, started)
+                    break
+                time.sleep(_POLL)
         threading.Thread(target=self._poll, name="store", daemon=True).start()
 
     def entry(self, name: str) -> Model:
@@ -121,10 +127,25 @@ class Catalog:
         with model.changing:
             self.apply(model, self.store.update_routing(model.name, change))
 
-    def apply(self, model: Model, routing: Routing, pools: Mapping[tuple[int, str], Pool] = {}) -> bool:
+    def change_warm(
+        self, version: Version, precisions: Iterable[str], change: Callable[[Routing], Routing]
+    ) -> None:
+        """Loads those precisions first, so that one that cannot serve raises before anything is recorded."""
+        for precision in precisions:
+            self.loader.ensure(self.loader.slot(version, precision), Need.OPERATOR).result()
+
+        def checked(routing: Routing) -> Routing:
+            rollout.require_version(version.name, routing, version.number)
+            return change(routing)
+
+        self.change(self.entry(version.name), checked)
+
+    def apply(
+        self, model: Model, routing: Routing, pools: Mapping[tuple[int, str], Pool] = {}
+    ) -> BaseException | None:
         """Loads what `routing` wants, switches traffic at one stroke, then drains what it no longer wants.
 
-        `pools` are already warm. Call it holding `model.changing`. False means that it is worth another try.
+        `pools` are already warm. Call it holding `model.changing`. Returns an error that may pass.
         """
         before = model.routing
         for (number, precision), pool in pools.items():
@@ -151,7 +172,7 @@ class Catalog:
                 drained = number == replaced and mark not in routing.loaded
                 if drained or (slot.asked_for and rollout.is_unloaded(routing, number, precision)):
                     self.loader.unload(slot)
-        return not any(isinstance(error, Unavailable | Exhausted) for error in errors)
+        return next((error for error in errors if isinstance(error, Unavailable | Exhausted)), None)
 
     def _load_wanted(self, model: Model, routing: Routing) -> list[BaseException | None]:
         """The result of each load, the default's first."""
@@ -196,21 +217,28 @@ class Catalog:
                 continue
             reachable = True
             for name, tag in changes.items():
-                if self._seen.get(name) != tag and name not in self._following:
+                failed, due = self._retries.get(name, (None, 0.0))
+                is_due = self._seen.get(name) != tag or (failed == tag and time.monotonic() >= due)
+                if is_due and name not in self._following:
                     self._following.add(name)
                     threading.Thread(
                         target=self._follow, args=(name, tag), name="follow", daemon=True
                     ).start()
 
+    def _settle(self, name: str, tag: str | None, passing: BaseException | None, started: float) -> None:
+        if passing:
+            self._retries[name] = tag, retry_time(started)
+        else:
+            self._retries.pop(name, None)
+
     def _follow(self, name: str, tag: str) -> None:
-        model = self.entry(name)
+        model, started = self.entry(name), time.monotonic()
         try:
             with model.changing:
                 routing = self.store.routing(name)
-                if (routing == model.routing and name in self._seen) or self.apply(model, routing):
-                    self._seen[name] = tag
-                else:
-                    self._seen.pop(name, None)
+                applied = routing == model.routing and name not in self._retries
+                self._settle(name, tag, None if applied else self.apply(model, routing), started)
+            self._seen[name] = tag
         except Damaged as damage:
             self._seen[name] = tag
             _log.warning("model %s keeps its last known routing: %s", name, damage)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from enum import Enum
 
-from narrowcast.errors import Damaged, Exhausted, NarrowcastError, NotFound, Unavailable
+from narrowcast.errors import Damaged, Exhausted, NarrowcastError, NotFound
 from narrowcast.memory import usable_memory
 from narrowcast.metrics import VariantMetrics
 from narrowcast.registry.builder import Builder, Source
@@ -24,15 +24,17 @@ from narrowcast.tracing import Tracer
 
 _log = logging.getLogger(__name__)
 
-# Until these have passed, requests get the last load's error and start no new one.
-_RETRY_SOON, _RETRY_LATER = 1.0, 30.0
+
+def retry_time(started: float) -> float:
+    """When to try again what has just failed, so that failing takes a small share of the time."""
+    now = time.monotonic()
+    return now + min(1 + 30 * (now - started), 600)
 
 
 class Need(Enum):
     OPERATOR = "loads even past the budget, and retries a failed load at once"
     REQUEST = "may evict idle variants"
-    FALLBACK = "the twin, for an answer: loads even past the budget"
-    REPLAY = "the twin, for a check: loads only into free room"
+    TWIN = "loads even past the budget, since right answers depend on it, but evicts nothing"
 
 
 class Loader:
@@ -149,7 +151,7 @@ class Loader:
 
     def _load(self, slot: Slot, need: Need, future: Future[Variant]) -> None:
         version = slot.version
-        watcher = Watcher(gone=lambda: version.deleted)
+        watcher, started = Watcher(gone=lambda: version.deleted), time.monotonic()
         try:
             pool = self.prepare(
                 version.source,
@@ -159,7 +161,9 @@ class Loader:
                 lambda size: self._reserve(slot, size, need),
             )
         except Exception as cause:
-            self._record_failure(slot, cause, need, future)
+            self._record_failure(
+                slot, NotFound("it has been deleted") if version.deleted else cause, started, future
+            )
             return
         with self._lock:
             slot.loading = None
@@ -172,7 +176,7 @@ class Loader:
                 self.unload(slot)
             self._drop_lone_twin(version)
 
-    def _record_failure(self, slot: Slot, cause: Exception, need: Need, future: Future[Variant]) -> None:
+    def _record_failure(self, slot: Slot, cause: Exception, started: float, future: Future[Variant]) -> None:
         known = isinstance(cause, NarrowcastError)
         error = (type(cause) if isinstance(cause, NarrowcastError) else NarrowcastError)(
             f"{slot} cannot serve: {cause}"
@@ -181,13 +185,8 @@ class Loader:
             slot.loading, slot.weight_bytes = None, 0
             self._resident.discard(slot)
             self._abandoned.discard(slot)
-            if need is not Need.REPLAY:  # a check that found no room must not stand in an answer's way
-                _log.warning("%s", error, exc_info=None if known else cause)
-                passing = isinstance(error, Unavailable | Exhausted)
-                slot.error, slot.retry_at = (
-                    error,
-                    time.monotonic() + (_RETRY_SOON if passing else _RETRY_LATER),
-                )
+            slot.error, slot.retry_at = error, retry_time(started)  # until then, requests get this error
+        _log.warning("%s", error, exc_info=None if known else cause)
         future.set_exception(error)
 
     def _start(self, slot: Slot, pool: Pool) -> Variant:
@@ -221,16 +220,16 @@ class Loader:
         return variant
 
     def _backing(self, slot: Slot, pool: Pool) -> Backing:
-        def twin(need: Need = Need.FALLBACK) -> Future[Variant]:
+        def twin() -> Future[Variant]:
             try:
-                return self.ensure(self.slot(slot.version, "fp32"), need)
+                return self.ensure(self.slot(slot.version, "fp32"), Need.TWIN)
             except NotFound as deleted:
                 future: Future[Variant] = Future()
                 future.set_exception(deleted)
                 return future
 
         def replay(work: Work) -> None:
-            twin(Need.REPLAY).result().adopt(work)
+            twin().result().adopt(work)
 
         def demote(error: float) -> None:
             _log.warning(
@@ -246,9 +245,9 @@ class Loader:
 
     def _reserve(self, slot: Slot, size: int, need: Need) -> None:
         with self._lock:
-            if need is not Need.REPLAY:
+            if need is not Need.TWIN:
                 self._evict_for(size, only_if_enough=need is Need.REQUEST)
-            if need in (Need.REQUEST, Need.REPLAY) and size > self._free():
+            if need is Need.REQUEST and size > self._free():
                 raise Exhausted(
                     f"its {size} bytes of weights do not fit the {max(self._free(), 0)} that "
                     "default and busy variants leave free (--memory-budget)"

@@ -43,5 +43,5 @@ class Routing(Record):
     loaded: tuple[str, ...] = ()  # by `load`, beyond the default version's recipe
     unloaded: tuple[str, ...] = ()
     demoted: tuple[str, ...] = ()
-    served_version: int | None = None  # the one that `serve MODEL` last named
+    served_command: str = ""  # a digest of what `serve MODEL` last uploaded
     revision: int = 0  # rises with each change, so that a late reader cannot undo a newer state

@@ -51,8 +51,22 @@ def load(routing: Routing, version: int, precisions: list[str], recipe: Recipe) 
     # The default version's recipe is loaded anyway, and should drain when another version replaces it.
     implied = {mark(version, each) for each in recipe.precision if version == routing.default_version}
     loaded = _with(routing.loaded, [each for each in marks if each not in implied])
-    unloaded = _without(routing.unloaded, [*marks, mark(version, ALL)])
+    unloaded = _lifted(routing, version, precisions, recipe)
     return routing.model_copy(update={"loaded": loaded, "unloaded": unloaded})
+
+
+def _lifted(routing: Routing, version: int, precisions: list[str], recipe: Recipe) -> tuple[str, ...]:
+    """Where the whole version was unloaded, the rest of its recipe stays so."""
+    unloaded = routing.unloaded
+    if mark(version, ALL) in unloaded:
+        unloaded = _with(unloaded, [mark(version, precision) for precision in recipe.precision])
+    return _without(unloaded, [mark(version, precision) for precision in (*precisions, ALL)])
+
+
+def hand_over(routing: Routing, outgoing: int | None, version: int, warmed: list[str]) -> Routing:
+    """What an operator loaded on the default version passes to the upload that replaces it."""
+    moves = {mark(outgoing, precision): mark(version, precision) for precision in warmed} if outgoing else {}
+    return routing.model_copy(update={"loaded": tuple(moves.get(entry, entry) for entry in routing.loaded)})
 
 
 def unload(routing: Routing, versions: tuple[int, ...], precision: str) -> Routing:

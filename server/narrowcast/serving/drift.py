@@ -88,7 +88,7 @@ class DriftWatch:
             replay = _Replay(feeds, layout)
             self._run_on_fp32(replay)
             reference = replay.future.result()
-        except (IndexError, NarrowcastError, Retired):  # no room for it now; a later one will do
+        except (IndexError, NarrowcastError, Retired):  # the twin is busy or away; a later one will do
             self._not_before = time.monotonic() + 1
             return False
         errors = [relative_error(reference[name], served[name]) for name in reference]

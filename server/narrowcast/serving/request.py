@@ -18,6 +18,7 @@ class Request:
     outputs: Sequence[str] = ()  # none means all
     deadline: float | None = None  # on time.monotonic()
     priority: int = 0  # 1 is the highest; 0 comes last
+    replay: bool = True  # whether it may be checked on fp32, and so count as drift
     traceparent: str = ""
     arrived: float = field(default_factory=time.monotonic)
 

@@ -118,7 +118,8 @@ class _Call(Work):
             if variant.overflowed(outputs):
                 self.fall_back("non_finite_output")
                 return
-            variant.backing.drift.observe(self.feeds, self.layout, outputs)
+            if self._request.replay:
+                variant.backing.drift.observe(self.feeds, self.layout, outputs)
         metrics = variant.queue.metrics
         outputs = variant.binder.present(outputs, self._request.outputs)
         if (size := sum([array.nbytes for array in outputs.values()])) > variant.max_output_size:

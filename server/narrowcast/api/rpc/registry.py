@@ -10,10 +10,10 @@ import grpc
 from narrowcast.api.access import audited
 from narrowcast.errors import InvalidInput
 from narrowcast.precision.recipe import Recipe
-from narrowcast.registry.admin import Upload
 from narrowcast.registry.incoming import IncomingFile
 from narrowcast.registry.jobs import Watcher
 from narrowcast.registry.registry import Registry
+from narrowcast.registry.uploads import Upload
 from narrowcast_client.protos.registry_pb2 import ModelList, ReportReply, Target, UploadReply, UploadRequest
 
 Context = grpc.ServicerContext

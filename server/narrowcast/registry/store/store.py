@@ -256,10 +256,11 @@ def _without(routing: Routing, version: int) -> Routing:
 
     versions = tuple(other for other in routing.versions if other != version)
     default = routing.default_version
+    successor = max(versions, key=lambda other: (f"{other}:*" not in routing.unloaded, other), default=None)
     return routing.model_copy(
         update={
             "versions": versions,
-            "default_version": default if default in versions else max(versions, default=None),
+            "default_version": default if default in versions else successor,
             "default_precisions": {v: p for v, p in routing.default_precisions.items() if v != version},
             "loaded": others(routing.loaded),
             "unloaded": others(routing.unloaded),
