@@ -96,10 +96,10 @@ def test_repair_lifts_the_culprits_and_nothing_else(tmp_path):
 
 def test_a_repaired_variant_holds_on_unseen_inputs(tmp_path):
     model = tower(16)
-    result = convert(tmp_path, model, {"x": normal(64, 16)}, tolerance=0.0009)
+    result = convert(tmp_path, model, {"x": normal(64, 16)}, tolerance=0.001)
     assert 0.2 < result.report.lowered_share < 0.9
     unseen = {"x": normal(500, 16, seed=99)}
-    assert 0.0005 < worst_error(evaluate(model, unseen), evaluate(result.model, unseen)) < 0.0009
+    assert 0.0005 < worst_error(evaluate(model, unseen), evaluate(result.model, unseen)) < 0.001
 
 
 def test_harm_is_found_among_many_nodes_in_few_trials():
@@ -119,6 +119,14 @@ def test_a_precision_that_cannot_hold_is_refused_with_its_error(precision, tmp_p
     with pytest.raises(Refused, match=r"output 'y' has an error of 0\.0\d+ .* tolerance allows 1e-05"):
         variant(tmp_path, tower(2), X, precision, tolerance=1e-5)
     assert not list((tmp_path / "v").iterdir())
+
+
+def test_a_lone_node_just_inside_the_tolerance_serves_with_a_note(tmp_path):
+    feeds = {"x": normal(200, 16)}
+    error = convert(tmp_path, tower(1), feeds, device="cuda").report.error
+    report = convert(tmp_path, tower(1), feeds, tolerance=error / 0.85).report
+    assert report.lowered_share == 1
+    assert any("less than the usual margin" in note for note in report.notes)
 
 
 def test_outputs_that_do_not_fit_their_new_type_are_refused(tmp_path):

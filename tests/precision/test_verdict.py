@@ -89,3 +89,17 @@ def test_an_error_that_rests_on_one_row_leaves_no_margin():
     assert verdict(expected, even).holds(0.01, margin=0.9)
     assert verdict(expected, lumped).holds(0.01)
     assert not verdict(expected, lumped).holds(0.01, margin=0.9)
+
+
+def test_too_few_rows_cannot_vouch_for_a_percentile():
+    expected = np.ones((40, 4)) * np.where(np.arange(40) < 2, 1e-3, 1)[:, None]
+    result = verdict(expected, expected + 1e-4)
+    assert result.holds(0.01) and not result.holds(0.01, margin=0.9)
+
+
+def test_two_classes_need_room_for_ties_that_no_sample_shows():
+    gaps = np.linspace(0.1, 4, 40)
+    expected = np.stack([10 + gaps, np.full(40, 10)], axis=1)
+    assert verdict(expected, expected + np.array([0.005, 0])).holds(0.05, margin=0.9)
+    risky = verdict(expected, expected + np.array([0.09, 0]))
+    assert risky.outputs[0].top_class_agreement == 1 and not risky.holds(0.05, margin=0.9)

@@ -42,11 +42,11 @@ def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
 
 
 class Lab:
-    """Keeps the last `capacity` drafts loaded, in folders under `scratch`."""
+    """Keeps only the last draft loaded, so that memory stays a small multiple of the weights."""
 
-    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Predictor], capacity: int) -> None:
-        self._device, self._scratch, self._capacity = device, scratch, capacity
-        self._fp32 = fp32  # loads it anew each time, since three models at once would take too much memory
+    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Predictor]) -> None:
+        self._device, self._scratch = device, scratch
+        self._fp32 = fp32  # loads it anew for each timing
         self._loaded: dict[Draft, tuple[Graph, Predictor]] = {}
 
     def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
@@ -77,9 +77,8 @@ class Lab:
 
     def load(self, draft: Draft) -> Predictor:
         if draft in self._loaded:
-            self._loaded[draft] = self._loaded.pop(draft)
             return self._loaded[draft][1]
-        self.unload(keep=self._capacity - 1)
+        self.unload()
         folder = Path(mkdtemp(dir=self._scratch))
         try:
             if draft.plan is None:
@@ -104,9 +103,9 @@ class Lab:
             file.replace(folder / file.name)
         return Graph(folder / graph.path.name, graph.plan, graph.cache and folder / graph.cache.name)
 
-    def unload(self, keep: int = 0) -> None:
-        while len(self._loaded) > keep:
-            graph, predictor = self._loaded.pop(next(iter(self._loaded)))
+    def unload(self) -> None:
+        if self._loaded:
+            _, (graph, predictor) = self._loaded.popitem()
             predictor.close()
             shutil.rmtree(graph.path.parent)
 

@@ -12,9 +12,10 @@ from narrowcast.precision.harm import measure_harm
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.verdict import Verdict
 
-# The share of each limit that the search may use. A result that fails on the held-out rows moves to the next.
-_MARGINS = (0.9, 0.75, 0.5)
-_MARGINS_FOR_FEW = (0.8, 0.8)
+# The share of each limit that may be used. Photographs of new subjects raised int8's error by up to 22%.
+_MARGINS = (0.78, 0.64, 0.5)  # in the search: a result that fails on the held-out rows moves to the next
+_HELD_OUT_MARGIN = 0.82
+_THIN_MARGIN = 0.9  # for a candidate that repair cannot improve, and that would otherwise be refused
 _WORST_ROWS, _OTHER_ROWS = 2, 8  # for ranking: the worst find an overflow, and a spread of others the rest
 _HARM_INFERENCES = 800  # ranking takes as long as this many fp32 inferences...
 _HARM_SECONDS = (30.0, 150.0)  # ...within these bounds
@@ -37,26 +38,40 @@ class Fit:
     verdicts: list[Verdict]  # on the held-out rows: in emulation, on the device, or both in that order
     unrepaired: Verdict
     steered: int  # held-out rows that the search came to use
+    thin: bool = False  # it holds unrepaired, but without the usual margin
 
 
 def fit(candidate: Candidate) -> Fit:
     """Raises Refused with the measured error if nothing worth lowering can stay lowered."""
+    candidate.shop.progress(f"checking {candidate}")
+    emulation = [True] if candidate.needs_emulation() else []
+    judges = emulation + [False] * candidate.shop.device.present
+    try:
+        # The search goes by the judges that can fail. A device that hides the rounding joins once it has.
+        return _fit(candidate, emulation or judges, judges)
+    except Refused:
+        shop, units = candidate.shop, frozenset(candidate.units)
+        for rows in (shop.evidence.search, shop.evidence.held_out):
+            verdicts = []
+            for emulated in judges:
+                verdicts.append(shop.lab.measure(candidate.draft(units, emulated=emulated), rows))
+                if not verdicts[-1].holds(shop.tolerance * _THIN_MARGIN):
+                    raise
+        return Fit(candidate, units, candidate.full(), verdicts, verdicts[-1], 0, thin=True)
+
+
+def _fit(candidate: Candidate, first: list[bool], final: list[bool]) -> Fit:
     shop = candidate.shop
     evidence, units = shop.evidence, frozenset(candidate.units)
-    shop.progress(f"checking {candidate}")
-    # The search goes by the judges that can fail. A device that hides the rounding joins them once it has.
-    emulation = [True] if candidate.needs_emulation() else []
-    final = emulation + [False] * shop.device.present
-    search = _Search(candidate, list(evidence.search), emulation or final)
-    margins = _MARGINS_FOR_FEW if evidence.few else _MARGINS
-    unrepaired = failed = search.check(units, margins[0])[-1]
-    for margin in margins:
+    search = _Search(candidate, list(evidence.search), first)
+    unrepaired = failed = search.check(units, _MARGINS[0])[-1]
+    for margin in _MARGINS:
         if not failed.holds(shop.tolerance, margin):
             unrepaired = failed if len(units) == len(candidate.units) else unrepaired
             units = search.repair(units, margin, failed)
-        verdicts = _Search(candidate, evidence.held_out, final).check(units, 1.0)
+        verdicts = _Search(candidate, evidence.held_out, final).check(units, _HELD_OUT_MARGIN)
         failed = verdicts[-1]
-        if failed.holds(shop.tolerance, 1.0):
+        if failed.holds(shop.tolerance, _HELD_OUT_MARGIN):
             candidate.lifted = frozenset(candidate.units) - units
             steered = len(search.rows) - len(evidence.search)
             return Fit(candidate, units, candidate.draft(units), verdicts, unrepaired, steered)

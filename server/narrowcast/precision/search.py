@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Graph, Predictor, RunPlan
 from narrowcast.errors import Refused
-from narrowcast.graph.files import load_model, weight_bytes
+from narrowcast.graph.files import load_model
 from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
 from narrowcast.precision.contest import Contest
 from narrowcast.precision.cost import node_costs
@@ -32,7 +32,6 @@ __all__ = ["CONVERTER_VERSION", "Order", "find_variant", "search"]
 # As many samples are used as fit in this many multiply-adds, within the bounds on their number.
 _WORK, _ROWS = 2.5e11, (64, 512)
 _CALIBRATED_WORK, _CALIBRATED_ROWS = 1.1e12, (96, 768)
-_LARGE_BYTES = 128 << 20  # only one draft of a model this heavy is loaded at a time
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
     def fp32() -> Predictor:
         return load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")[1]
 
-    lab = Lab(order.device, scratch, fp32, capacity=1 if weight_bytes(model) > _LARGE_BYTES else 2)
+    lab = Lab(order.device, scratch, fp32)
     return Workshop(
         model=model,
         shapes=shapes,

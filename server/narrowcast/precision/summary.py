@@ -70,6 +70,8 @@ def _on_the_check(found: Fit) -> Iterator[str]:
     elif found.verdicts[0].emulated:
         error = max((output.error for output in found.verdicts[0].outputs), default=0)
         yield f"with true {candidate.precision} rounding emulated, it holds too, at an error of {error:.3g}"
+    if found.thin:
+        yield "it holds with less than the usual margin, which no repair could win: watch it in service"
     if evidence.few:
         yield (
             f"with fewer than {FEW} samples, none was kept out of the search, "

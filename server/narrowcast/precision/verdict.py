@@ -15,6 +15,7 @@ SLICE_SHARE = 0.95  # ...this share of the slices along each axis
 TOP_CLASS_SHARE = 0.99
 # Unseen inputs vary as the samples do, and the search stops at the first result that passes: two are too few.
 _STANDARD_ERRORS = 3
+_LIKELY_FLIPS = 0.4 * (1 - TOP_CLASS_SHARE)
 _CLEAR_GAP = 0.1  # between the top two scores, as a share of the row's range
 _SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
 
@@ -23,7 +24,9 @@ _SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
 class Verdict:
     outputs: tuple[OutputError, ...] = ()
     row_errors: tuple[float, ...] = ()  # of each row's worst output
-    likely_at_most: float = 0.0  # the largest overall error plus three of its standard errors
+    # What other inputs may give, since the rows are only a sample: an error, in the tolerance's terms...
+    likely_at_most: float = 0.0
+    likely_flips: float = 0.0  # ...and the share of two-class rows that change class
     failure: str = ""  # why there are no outputs
     emulated: bool = False
 
@@ -36,7 +39,7 @@ class Verdict:
 
     def holds(self, tolerance: float, margin: float | None = None) -> bool:
         """With a margin, errors must be under that share of their limits, with room for chance besides."""
-        if margin is not None and self.likely_at_most > tolerance:
+        if margin is not None and (self.likely_at_most > tolerance or self.likely_flips > _LIKELY_FLIPS):
             return False
         return self.distance(tolerance) <= (margin or 1) and not any(map(_changes_class, self.outputs))
 
@@ -78,7 +81,8 @@ class Tally:
         tallies = self._outputs.values()
         outputs = tuple(tally.result() for tally in tallies)
         bound = max((tally.likely_at_most() for tally in tallies), default=0)
-        return Verdict(outputs, tuple(self._row_errors), bound)
+        flips = max((tally.likely_flips() for tally in tallies), default=0)
+        return Verdict(outputs, tuple(self._row_errors), bound, flips)
 
 
 class _OutputTally:
@@ -93,6 +97,7 @@ class _OutputTally:
         self._vectors: set[int] = set()  # the lengths of outputs with one axis
         self._slices: dict[tuple[int, int], Array] = {}  # by rank and axis: [difference or size, index]
         self._clear = self._agreed = 0
+        self._gaps: list[Array] = []  # of two-class rows: [fp32's gap or its error, row]
 
     def add(self, expected: Array, actual: Array) -> float:
         self._float = is_float(expected)
@@ -114,13 +119,9 @@ class _OutputTally:
         # A request whose output has another shape disagrees whole.
         misshapen = self._misshapen / (self._misshapen + len(self._requests))
         error = max(self._error(difference, size), misshapen)
-        requests = np.array([self._error(*sums) for sums in self._requests] + [1.0] * self._misshapen)
-        axes = [norm_ratio(*sums) for (rank, _), sums in self._slices.items() if rank > 1]
-        # A vector of the same length for every request is one row of channels, not as many rows.
-        if len(self._vectors) == 1 and len(self._requests) > 1 and self._slices[1, 0].shape[1] > 1:
-            rows, axes = requests, [*axes, norm_ratio(*self._slices[1, 0])]
-        else:
-            rows = np.concatenate([*self._rows, np.zeros(0)]) if self._float else requests
+        requests = self._request_errors()
+        axes = [norm_ratio(*sums) for (rank, _), sums in self._slices.items() if rank > 1 or self._is_row()]
+        rows = self._row_errors()
         slices = [
             np.quantile(axis, SLICE_SHARE, method="inverted_cdf") for axis in (rows, *axes) if axis.size
         ]
@@ -133,12 +134,43 @@ class _OutputTally:
         )
 
     def likely_at_most(self) -> float:
-        """The error is a ratio of sums over requests, whose spread says how far others' may lie."""
+        """An upper bound on the overall error, or on a third of the error by row, whichever is larger."""
         difference, size = np.reshape(self._requests, (-1, 2)).T
         if not size.sum() or not np.isfinite(difference).all():
             return self._error(difference.sum(), size.sum())
+        # A ratio of two sums over requests, whose spread says how far it may move.
         spread = np.linalg.norm((difference - size * (difference.sum() / size.sum())) / size.sum())
-        return self._error(difference.sum() + _STANDARD_ERRORS * spread * size.sum(), size.sum())
+        overall = self._error(difference.sum() + _STANDARD_ERRORS * spread * size.sum(), size.sum())
+        if not self._float:
+            return overall
+        # The number of rows past a percentile is binomial. One row is excused if the percentile excuses it.
+        rows = np.sort(self._row_errors())[::-1]
+        past = len(rows) * (1 - SLICE_SHARE)
+        excused = max(int(past - 2 * math.sqrt(past * SLICE_SHARE)), int(past >= 1))
+        return max(overall, float(rows[excused]) / SLICE_FACTOR)
+
+    def likely_flips(self) -> float:
+        """With two classes every row counts as clear, and the near ties that flip are too rare to be sampled.
+
+        So the closest rows stand in for them: gaps are taken to be spread evenly from theirs down to zero.
+        """
+        if not self._gaps:
+            return 0.0
+        gaps, errors = np.concatenate(self._gaps, axis=1)
+        closest = np.argsort(gaps)[: max(len(gaps) // 10, 4)]
+        return float(len(closest) / len(gaps) * errors[closest].mean() / (2 * gaps[closest].max()))
+
+    def _is_row(self) -> bool:
+        """A vector of the same length for every request is one row of channels, not as many rows."""
+        return len(self._vectors) == 1 and len(self._requests) > 1 and max(self._vectors) > 1
+
+    def _request_errors(self) -> Array:
+        return np.array([self._error(*sums) for sums in self._requests] + [1.0] * self._misshapen)
+
+    def _row_errors(self) -> Array:
+        if self._is_row() or not self._float:
+            return self._request_errors()
+        return np.concatenate([*self._rows, np.zeros(0)])
 
     def _error(self, difference: float, size: float) -> float:
         ratio = float(difference / (size or 1))
@@ -173,5 +205,8 @@ class _OutputTally:
         second, first = np.moveaxis(np.partition(scores, -2)[..., -2:], -1, 0)
         with np.errstate(invalid="ignore"):
             clear = first - second > _CLEAR_GAP * (first - scores.min(axis=-1))
+            if scores.shape[-1] == 2 and clear.any():
+                moved = np.abs(np.diff(given - scores)[..., 0])
+                self._gaps.append(np.stack([np.asarray(first - second)[clear], moved[clear]]))
         self._clear += int(clear.sum())
         self._agreed += int((clear & (scores.argmax(axis=-1) == given.argmax(axis=-1))).sum())
