@@ -149,3 +149,10 @@ def test_types_follow_the_variant_when_they_are_not_kept(server):
     x[0, 0] = np.nan  # goes to the fp32 twin, whose types differ
     answer = server.client.infer("narrow", [x])
     assert (answer.precision, answer["y"].dtype) == ("fp32", np.float16)
+
+
+def test_a_stream_carries_small_and_large_messages_in_order(server):
+    server.upload("streamed", network("(float[n] x) => (float[n] y) { y = Neg(x) }"))
+    sizes = np.random.default_rng(0).choice([1, 3, 10_000, 300_000], 400)
+    answers = server.client.infer_many("streamed", ([np.full(n, i, np.float32)] for i, n in enumerate(sizes)))
+    assert [(len(each["y"]), each["y"][-1]) for each in answers] == [(n, -i) for i, n in enumerate(sizes)]

@@ -38,6 +38,7 @@ class Inference:
     def __init__(self, registry: Registry, regions: Regions, settings: Settings) -> None:
         self._catalog, self._regions = registry.catalog, regions
         self.submit, self.describe = registry.submit, registry.views.describe
+        self.start_queued = registry.start_queued
         self.traced = bool(settings.otlp_endpoint)
         # One message must always fit: compressed, expanded and decoded.
         self.budget = Budget(max(settings.max_queue_size, 2 * settings.max_message_size))

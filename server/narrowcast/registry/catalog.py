@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from narrowcast.errors import (
     Damaged,
@@ -42,6 +43,13 @@ def split_name(model: str, precision: str = "") -> tuple[str, str]:
     return name, asked.pop() if asked else ""
 
 
+class Unread(Exception):
+    """The version's manifest is not in memory. `read` starts to fetch it."""
+
+    def __init__(self, read: Callable[[], Future[Version]]) -> None:
+        self.read = read
+
+
 class Catalog:
     """Thread-safe."""
 
@@ -54,6 +62,7 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self.routes: dict[tuple[str, str, str], Slot] = {}  # a cache of `find`; replaced on every change
         self._seen = self.store.changes()
+        self._readers = ThreadPoolExecutor(8, "manifest")
         self._following: set[str] = set()
         self._retries: dict[str, tuple[str | None, float]] = {}  # the routing's tag, and when to try it again
         for name in self._seen:
@@ -100,12 +109,14 @@ class Catalog:
             )
         return model.versions[number]
 
-    def find(self, model_name: str, version_name: str, precision: str) -> Slot:
-        """The variant that a request means, loaded or not."""
+    def find(self, model_name: str, version_name: str, precision: str, wait: bool = True) -> Slot:
+        """The variant that a request means, loaded or not. Without `wait`, raises Unread for the store."""
         name, precision = split_name(model_name, precision)
         model = self.model(name)
         routing = model.routing
         number = rollout.require_version(name, routing, version_name)
+        if not wait and number not in model.versions:
+            raise Unread(lambda: self._readers.submit(self.version, model, number))
         version = self.version(model, number)
         offered = rollout.offered(routing, number, version.manifest.recipe)
         precision = precision or offered[0]

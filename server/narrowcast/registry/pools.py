@@ -71,6 +71,10 @@ class Pools:
         return_free_memory()
         return Pool(build, predictors, device, scheduler, limit, time.monotonic() - started)
 
+    def start_queued(self) -> None:
+        for _, scheduler in list(self._opened.values()):
+            scheduler.start_queued()
+
     def fault(self) -> str:
         return "; ".join(
             fault for _, scheduler in list(self._opened.values()) if (fault := scheduler.fault())

@@ -13,6 +13,7 @@ class Registry:
         self._tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self.catalog = Catalog(settings, self._tracer)
         self.submit = Router(self.catalog).submit
+        self.start_queued = self.catalog.pools.start_queued
         self.admin = Admin(self.catalog)
         self.views = Views(self.catalog)
         self.started = False  # set once the stored defaults and the command line's models are loaded

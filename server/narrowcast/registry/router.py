@@ -3,17 +3,18 @@
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from typing import Any
 
 from narrowcast.errors import Cancelled, Exhausted, Expired, NarrowcastError
 from narrowcast.metrics import UNROUTED
-from narrowcast.registry.catalog import Catalog
+from narrowcast.registry.catalog import Catalog, Unread
 from narrowcast.registry.loader import Need
 from narrowcast.registry.models import Slot
 from narrowcast.serving.binding import Binder
 from narrowcast.serving.queue import Retired
-from narrowcast.serving.request import Request, Response
-from narrowcast.serving.variant import Variant
+from narrowcast.serving.request import Request, Response, Start
 
 MAX_WAITING = 256  # callers waiting for variants to load, over all models
 _REMEMBERED_ROUTES = 4096
@@ -27,28 +28,28 @@ class Router:
         self._lock = threading.Lock()
         self._waiting: dict[Future[Response], int] = {}  # with the size of each one's inputs
 
-    def submit(self, request: Request, inline: bool = False) -> Future[Response]:
+    def submit(self, request: Request, start: Start = Start.WORKER) -> Future[Response]:
         """Every failure is a NarrowcastError in the future, and is counted. Cancelling it drops the request.
 
-        Does not wait, except that with `inline` an idle device runs the request on this thread.
+        Never waits, for a load or for the store, except to run the request with Start.HERE.
         """
         slot = None
         try:
             while True:
-                slot = self._find(request)
+                try:
+                    slot = self._find(request)
+                except Unread as unread:
+                    return self._wait_for(None, unread.read, request)
                 variant = slot.variant
                 if variant is None or not slot.asked_for:
                     loading = self._catalog.loader.ensure(slot, Need.REQUEST)
                     if not loading.done():
-                        return self._wait_for(slot, loading, request)
+                        return self._wait_for(slot, lambda: loading, request)  # noqa: B023
                     variant = loading.result()
                 with contextlib.suppress(Retired):
-                    return variant.submit(request, inline)
+                    return variant.submit(request, start)
         except NarrowcastError as error:
-            if slot:
-                slot.metrics.failures[error.code] += 1
-            else:
-                UNROUTED.labels(error.code).inc()
+            _count(slot, error)
             failed: Future[Response] = Future()
             failed.set_exception(error.with_traceback(None))  # a traceback would keep the inputs alive
             return failed
@@ -57,12 +58,14 @@ class Router:
         routes, key = self._catalog.routes, (request.model, request.version, request.precision)
         slot = routes.get(key)
         if slot is None:
-            slot = self._catalog.find(*key)
+            slot = self._catalog.find(*key, wait=False)
             if len(routes) < _REMEMBERED_ROUTES and sum(map(len, key)) < 256:
                 routes[key] = slot
         return slot
 
-    def _wait_for(self, slot: Slot, loading: Future[Variant], request: Request) -> Future[Response]:
+    def _wait_for(
+        self, slot: Slot | None, begin: Callable[[], Future[Any]], request: Request
+    ) -> Future[Response]:
         request.inputs = Binder.read(request.inputs)
         size, limit = sum(array.nbytes for _, array in request.inputs), self._catalog.settings.max_queue_size
         answer: Future[Response] = Future()
@@ -70,13 +73,16 @@ class Router:
             sizes = self._waiting.values()
             if len(sizes) >= MAX_WAITING or (sizes and sum(sizes) + size > limit):
                 raise Exhausted(
-                    f"{slot} is still loading, and at most {MAX_WAITING} callers with {limit} bytes may wait"
+                    f"{slot or request.model} is still loading, "
+                    f"and at most {MAX_WAITING} callers with {limit} bytes may wait"
                 )
             self._waiting[answer] = size
-        threading.Thread(target=self._wait, args=(slot, loading, request, answer), daemon=True).start()
+        threading.Thread(target=self._wait, args=(slot, begin(), request, answer), daemon=True).start()
         return answer
 
-    def _wait(self, slot: Slot, loading: Future[Variant], request: Request, answer: Future[Response]) -> None:
+    def _wait(
+        self, slot: Slot | None, loading: Future[Any], request: Request, answer: Future[Response]
+    ) -> None:
         woken = threading.Event()
         loading.add_done_callback(lambda _: woken.set())
         answer.add_done_callback(lambda _: woken.set())
@@ -86,19 +92,29 @@ class Router:
 
         error: BaseException | None
         if request.expired(time.monotonic(), answer.cancelled()):
-            error = Expired(f"the deadline passed while {slot} was being converted and loaded; that goes on")
+            error = Expired(
+                f"the deadline passed while {slot or request.model} was being converted or loaded"
+            )
         elif answer.cancelled() or not loading.done():
             error = Cancelled("the caller went away")
         else:
             error = loading.exception()
-        if isinstance(error, NarrowcastError):
-            slot.metrics.failures[error.code] += 1
+        if error:
+            error = error if isinstance(error, NarrowcastError) else NarrowcastError(str(error))
+            _count(slot, error)
             with contextlib.suppress(InvalidStateError):
                 answer.set_exception(type(error)(str(error)))
             return
         running = self.submit(request)
         answer.add_done_callback(lambda _: running.cancel())
         running.add_done_callback(lambda _: _relay(running, answer))
+
+
+def _count(slot: Slot | None, error: NarrowcastError) -> None:
+    if slot:
+        slot.metrics.failures[error.code] += 1
+    else:
+        UNROUTED.labels(error.code).inc()
 
 
 def _relay(source: Future[Response], target: Future[Response]) -> None:

@@ -3,8 +3,17 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 
 from narrowcast.tensors import Array, Tensors
+
+
+class Start(Enum):
+    """How a request starts if the device is free. One that queues is taken by whoever frees the device."""
+
+    WORKER = "on another thread"
+    HERE = "on the submitting thread, which has nothing else to do"
+    LATER = "at `start_queued`, since more requests that could share its batch may be at hand"
 
 
 @dataclass(slots=True)

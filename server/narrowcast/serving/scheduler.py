@@ -12,6 +12,7 @@ from narrowcast.engines.base import Predictor
 from narrowcast.errors import DeviceLost, NarrowcastError
 from narrowcast.lanes import Lane
 from narrowcast.serving.queue import Dropped, Queue, Work
+from narrowcast.serving.request import Start
 from narrowcast.tensors import Tensors
 
 _log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ class Scheduler:
         self._workers = Lane("predictor")  # there are never more batches than predictors
         threading.Thread(target=self._keep_time, name="scheduler", daemon=True).start()
 
-    def submit(self, queue: Queue, work: Work, inline: bool = False) -> None:
-        """Raises Exhausted or Retired. With `inline`, an idle device runs the work on this thread."""
+    def submit(self, queue: Queue, work: Work, start: Start = Start.WORKER) -> None:
+        """Raises Exhausted or Retired."""
         dropped: Dropped = []
         work.queued = now = time.monotonic()
         with self._lock:
@@ -58,12 +59,19 @@ class Scheduler:
             if queue not in self._backlog:
                 self._backlog[queue] = None
                 queue.clock = max(queue.clock, self._clock)  # idle time earns no credit
-            batch = self._next(now, dropped)
+            batch = None if start is Start.LATER else self._next(now, dropped)
         _fail(dropped)
-        if batch and inline and batch.works[0] is work:
+        if batch and start is Start.HERE and batch.works[0] is work:
             batch = self._run(batch)
         if batch:
             self._workers.submit(self._work, batch)
+
+    def start_queued(self) -> None:
+        dropped: Dropped = []
+        with self._lock:
+            while batch := self._next(time.monotonic(), dropped):
+                self._workers.submit(self._work, batch)
+        _fail(dropped)
 
     def retire(self, queue: Queue, on_drained: Callable[[], None]) -> None:
         """Takes no more work for the queue, and calls back once what it holds has run."""
@@ -190,9 +198,8 @@ class Scheduler:
                     if not queue.waiting:
                         del self._backlog[queue]
                         self._settle(queue)
-                while batch := self._next(now, dropped):
-                    self._workers.submit(self._work, batch)
             _fail(dropped)
+            self.start_queued()
 
 
 def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tensors:

@@ -12,7 +12,7 @@ from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError, T
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
 from narrowcast.serving.queue import Queue, Retired, Work
-from narrowcast.serving.request import Request, Response
+from narrowcast.serving.request import Request, Response, Start
 from narrowcast.serving.scheduler import Scheduler
 from narrowcast.tensors import Tensors
 from narrowcast.tracing import Tracer
@@ -54,7 +54,7 @@ class Variant:
         self._float_inputs = [spec.name for spec in binder.signature.inputs if spec.datatype in _FLOATS]
         self._float_outputs = [spec.name for spec in binder.signature.outputs if spec.datatype in _FLOATS]
 
-    def submit(self, request: Request, inline: bool = False) -> Future[Response]:
+    def submit(self, request: Request, start: Start = Start.WORKER) -> Future[Response]:
         """Raises InvalidInput, Exhausted or Retired; any later error is the future's.
 
         Cancelling the future keeps a waiting request from running.
@@ -65,7 +65,7 @@ class Variant:
         if self.backing and (reason := self._needs_fp32(call.feeds, self.backing)):
             call.fall_back(reason)
         else:
-            self.scheduler.submit(self.queue, call, inline)
+            self.scheduler.submit(self.queue, call, start)
         return call.future
 
     def adopt(self, work: Work) -> None:

@@ -50,7 +50,7 @@ def infer(inference: Inference, call: Call) -> Reply:
         UNROUTED.labels(error.code).inc()
         raise
 
-    response = wait(inference.submit(request, True), call.caller)
+    response = wait(inference.submit(request, Start.HERE), call.caller)
     shared = inference.grant(wishes, response) if wishes else set()
     in_binary = {name for name in response.outputs if binary.get(name, usually)} - shared
     reply = _write(call, response, request_id, in_binary, shared)

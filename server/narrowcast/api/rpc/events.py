@@ -16,6 +16,7 @@ from grpc._cython import cygrpc
 _log = logging.getLogger(__name__)
 
 _NO_DEADLINE = 1e8  # gRPC reports none as centuries
+_MOST_EVENTS = 64  # that deferred work waits for
 
 
 class Call:
@@ -24,9 +25,10 @@ class Call:
     At most one `receive` and one `send` may be under way. `finish` comes once, with no `send` under way.
     """
 
-    __slots__ = ("_begun", "_event", "_start")
+    __slots__ = ("_begun", "_event", "_start", "loop")
 
-    def __init__(self, event: Any) -> None:
+    def __init__(self, loop: "EventLoop", event: Any) -> None:
+        self.loop = loop
         self._event, self._start = event, event.call.start_server_batch
         self._begun = False
 
@@ -70,6 +72,7 @@ class EventLoop:
     def __init__(self, server: grpc.Server, handlers: Mapping[str, Callable[[Call], object]]) -> None:
         self._server = server._state.server  # type: ignore[attr-defined]
         self._handlers = handlers
+        self._deferred: set[Callable[[], None]] = set()
         self._queue = cygrpc.CompletionQueue()
         self._server.register_completion_queue(self._queue)
         for method in handlers:
@@ -80,11 +83,15 @@ class EventLoop:
             self._listen(method)
         threading.Thread(target=self._run, name="grpc events", daemon=True).start()
 
+    def defer(self, work: Callable[[], None]) -> None:
+        """Runs it once, as soon as no event is ready or enough have passed. Only for the loop's thread."""
+        self._deferred.add(work)
+
     def _listen(self, method: str) -> None:
         def accept(event: Any) -> None:
             if event.success:  # or the server is stopping
                 ask_for_next()
-                self._handlers[method](Call(event))
+                self._handlers[method](Call(self, event))
 
         def ask_for_next() -> None:
             try:
@@ -95,11 +102,16 @@ class EventLoop:
         ask_for_next()
 
     def _run(self) -> None:
+        passed = 0
         while True:
-            event = self._queue.poll()
+            event = self._queue.poll(0.0 if self._deferred else None)
             try:
                 if event.tag:
                     event.tag(event)
+                passed = passed + 1 if self._deferred else 0
+                if passed >= _MOST_EVENTS or event.completion_type == cygrpc.CompletionType.queue_timeout:
+                    while self._deferred:
+                        self._deferred.pop()()
             except Exception:
                 _log.exception("a call failed")
             del event  # it would keep its call open and its message in memory

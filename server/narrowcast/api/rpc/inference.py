@@ -17,7 +17,7 @@ from narrowcast.api.rpc.messages import read_request, write_response
 from narrowcast.errors import InvalidInput, NarrowcastError, Unavailable
 from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
-from narrowcast.serving.request import Response
+from narrowcast.serving.request import Response, Start
 from narrowcast.settings import Settings
 from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelStreamInferResponse
 
@@ -60,7 +60,7 @@ class InferenceCalls:
         for stream in list(self._streams):
             stream.stop()
 
-    def ask(self, call: Call, data: bytes) -> _Asked:
+    def ask(self, call: Call, data: bytes, start: Start = Start.WORKER) -> _Asked:
         """Any error is the answer's."""
         inference, request_id = self._inference, ""
         try:
@@ -69,7 +69,9 @@ class InferenceCalls:
             request, wishes = read_request(message, call.deadline(), inference)
             if inference.traced:
                 request.traceparent = call.header("traceparent")
-            return _Asked(request_id, inference.submit(request), wishes)
+            if start is Start.LATER:
+                call.loop.defer(inference.start_queued)
+            return _Asked(request_id, inference.submit(request, start), wishes)
         except Exception as cause:
             error = explained(cause)
             UNROUTED.labels(error.code).inc()
@@ -166,10 +168,10 @@ class _Stream:
         elif len(data) > _SMALL:
             self._lane.submit(self._ask, data)
         else:
-            self._ask(data)
+            self._ask(data, Start.LATER)
 
-    def _ask(self, data: bytes) -> None:
-        asked, size = self._service.ask(self._call, data), max(len(data), self._reply_size)
+    def _ask(self, data: bytes, start: Start = Start.WORKER) -> None:
+        asked, size = self._service.ask(self._call, data, start), max(len(data), self._reply_size)
         with self._lock:
             if self._finished:
                 asked.answer.cancel()
