@@ -101,9 +101,12 @@ def _try_out(
         if not obstacle and not (warm_up and rows_hold(predictor, samples, report.tolerance)):
             obstacle = f"in {report.precision}, rows were not shown to be independent"
         if not obstacle:
-            started = time.perf_counter()
+            wall, spent = time.perf_counter(), time.process_time()
             predictor.run_batch(samples.feeds[:1] * _FEWEST_ROWS)
-            fitting = _FEWEST_ROWS * _BATCH_SECONDS / (time.perf_counter() - started)
+            seconds = time.perf_counter() - wall
+            if device.name == "cpu":  # on a busy machine, this process waits longer than the server will
+                seconds = min(seconds, max(time.process_time() - spent, 1e-6))
+            fitting = _FEWEST_ROWS * _BATCH_SECONDS / seconds
             ceilings = [span.max[0] for span in graph.plan.shapes.values()]
             limit = min([max(int(fitting), _FEWEST_ROWS), _MOST_ROWS, *ceilings])
             if not ceilings:  # a range bounds requests already, and a slice might fall below it

@@ -17,7 +17,7 @@ from narrowcast.api.inference import REGION, Inference, apply_parameters, count,
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.binding import wire_shape
-from narrowcast.serving.request import Request, Response
+from narrowcast.serving.request import Request, Response, Start
 from narrowcast.tensors import Array
 from narrowcast_client import codec
 
