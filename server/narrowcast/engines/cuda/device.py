@@ -47,7 +47,7 @@ class CudaDevice(Device):
         self._budgets = {gpu.place: Budget(gpu.place, memory) for gpu in gpus if memory}
         self._has_cupy = find_spec("cupy") is not None
         if gpus and not self._has_cupy:
-            log.warning('CuPy is absent, so no pinned buffers or CUDA graphs: pip install "narrowcast[cuda]"')
+            log.warning('CuPy is absent, so no pinned buffers or CUDA graphs: pip install ".[cuda]"')
 
     def supports(self, op: str, dtype: str, opset: int) -> bool:
         if op == "MaxPool":  # see `adapt`

@@ -10,7 +10,7 @@ from narrowcast.errors import Refused
 
 PROVIDER = "CUDAExecutionProvider"
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-_INSTALL = 'install them with: pip install "narrowcast[cuda]"'
+_INSTALL = 'install them with: pip install ".[cuda]"'
 
 
 class Gpu(NamedTuple):
