@@ -62,7 +62,7 @@ def test_an_op_on_no_list_stays_fp32_until_it_is_added(tmp_path):
 def test_whitening_does_not_override_the_range(tmp_path):
     result = convert(tmp_path, CHAIN, {"x": X["x"] * 5}, white_list="Exp", tolerance=0.05)
     assert result.types("Exp") == [FP32]
-    assert "on the samples" in result.reasons("Exp")[0]
+    assert "going by the samples" in result.reasons("Exp")[0]
 
 
 def test_lists_that_keep_everything_are_obeyed_and_reported(tmp_path):

@@ -85,3 +85,10 @@ def test_a_newer_opset_leaves_attention_recognisable():
 def test_convert_to_fp32_writes_the_folded_graph(tmp_path):
     model = model_of("d = Dropout(x)  y = Mul(d, keep)", keep=0.9)
     assert [node.op_type for node in nodes(convert(tmp_path, model, X, precision="fp32").model)] == ["Mul"]
+
+
+def test_a_black_listed_batch_norm_is_not_folded(tmp_path):
+    text = """(float[n,4] x) => (float[n,4] y) {
+        h = Gemm(x, w)  y = BatchNormalization(h, scale, shift, mean, var) }"""
+    result = convert(tmp_path, network(text, w=matrix(4, 4), **NORM), black_list="batch_norm")
+    assert result.reasons("BatchNormalization") == ["on the recipe's black list"]

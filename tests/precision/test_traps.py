@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import narrowcast
 from narrowcast.engines.cpu import CpuDevice
 from narrowcast.engines.ort import reference
 from narrowcast.graph.files import load_model
@@ -16,7 +17,7 @@ from narrowcast.precision.samples import load_samples
 from narrowcast.precision.search import find_variant
 from narrowcast.precision.slots import HALVES
 from tests.precision.converting import FP16, FP32, convert, evaluate, save, worst_error
-from tests.precision.traps import TRAPS
+from tests.precision.traps import TRAPS, X, model_of, with_input
 
 
 def one_request(model, feeds):
@@ -93,3 +94,48 @@ def test_a_norm_is_safe_on_inputs_far_louder_than_the_samples(tmp_path):
     model, feeds = TRAPS["an RMS norm squares by multiplying"]
     result = convert(tmp_path, model, {"x": feeds["x"] / 300})
     assert worst_error(evaluate(model, feeds), evaluate(result.model, feeds)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("body", "scale"),
+    [
+        ("h = MatMul(x, a)  s = Sigmoid(h)  d = Sub(one, s)  y = Log(d)", 3),
+        (
+            "h = MatMul(x, a)  m = Abs(h)  q = Mul(h, m)  e = Add(m, one)  d = Div(q, e)  y = MatMul(d, b)",
+            200,
+        ),
+    ],
+)
+def test_real_inputs_may_be_louder_than_generated_ones(body, scale, tmp_path):
+    model, feeds = model_of(body, one=1.0), {"x": X["x"] * scale}
+    result = convert(tmp_path, model)
+    assert FP16 in result.types("MatMul")
+    assert worst_error(evaluate(model, feeds), evaluate(result.model, feeds)) < 0.01
+
+
+def test_headroom_alone_is_no_cause_for_refusal(tmp_path):
+    assert convert(tmp_path, model_of("y = MatMul(x, a)"), {"x": X["x"] * 8000}).types("MatMul") == [FP16]
+
+
+def test_a_huge_bias_leaves_its_product_lowered(tmp_path):
+    model = model_of("h = Gemm(x, a, bias)  y = Softmax(h)", bias=np.where(np.arange(16) < 4, -1e9, 0))
+    assert convert(tmp_path, model, X).types("Gemm") == [FP16]
+
+
+@pytest.mark.parametrize("switch", ["flag", "same"])
+def test_a_branch_that_no_sample_takes_is_not_lowered_unmeasured(switch, tmp_path):
+    body = f"""h = MatMul(x, a)  same = And(flag, flag)  y = If({switch}) <
+        then_branch = t () => (float[n,16] t) {{ t = MatMul(h, b) }},
+        else_branch = e () => (float[n,16] e) {{ u = Mul(h, big)  m = MatMul(u, b)  e = Div(m, big) }}>"""
+    model = model_of(body, io=with_input("bool flag"), big=5e4)
+    result = convert(tmp_path, model, X | {"flag": np.array(True)})
+    other = X | {"flag": np.array(False)}
+    assert worst_error(evaluate(model, other), evaluate(result.model, other)) < 0.01
+    assert ("no sample takes its branch" in result.reasons("MatMul")) == (switch == "same")
+
+
+def test_a_file_may_have_a_sequence_for_an_output(tmp_path):
+    io = "(float[n,16] x) => (seq(float[n,16]) y)"
+    source, _ = save(tmp_path, model_of("h = MatMul(x, a)  y = SequenceConstruct(h, x)", io=io))
+    for samples in (None, X):
+        assert 0 < narrowcast.convert(source, tmp_path / "out.onnx", samples=samples).error < 0.01

@@ -124,8 +124,9 @@ def _facts(variant: Json) -> list[tuple[str, str]]:
     facts = [("engine", f"{variant['engine']} on {variant['device']}, ready in {variant['seconds']:.1f} s")]
     if variant["executed"] == "fp32" != variant["chosen"]:
         facts.append(("executed", f"fp32, since this hardware widens {variant['chosen']} again"))
-    held_out = f"; errors are from {variant['sample_rows']} held-out rows" if variant["sample_rows"] else ""
-    facts.append(("samples", variant["samples"] + held_out))
+    rows = variant["sample_rows"]  # a note says so where they were not held out
+    measured = f"; errors are from {rows} row{'s' * (rows > 1)}" if rows else ""
+    facts.append(("samples", variant["samples"] + measured))
     if variant.get("live_error") is not None:
         facts.append(("error on live requests", _error(variant["live_error"])))
     if variant.get("demoted"):

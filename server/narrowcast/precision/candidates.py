@@ -86,7 +86,9 @@ class HalfCandidate(Candidate):
     ) -> None:
         super().__init__(shop, half.precision, engine, model)
         self.half, self.peaks, self.fused = half, peaks, fused
-        self.placement = Placement(model, half, shop.recipe, shop.device, peaks, fused=fused)
+        self.placement = Placement(
+            model, half, shop.recipe, shop.device, peaks, fused=fused, unreached=shop.unreached
+        )
         self.units, self.core = self.placement.units, self.placement.core
         self._hidden: bool | None = None
         # What the upload already computes in this precision.

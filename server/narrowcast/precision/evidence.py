@@ -2,8 +2,9 @@
 
 import random
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from narrowcast.engines.ort import reference
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.precision.compare import is_float
 from narrowcast.precision.samples import Samples
-from narrowcast.tensors import Tensors
+from narrowcast.tensors import Array, Tensors
 
 FEW = 8  # with fewer requests than this, holding some out would leave both shares meaningless
 _OWN_CALIBRATION = 96  # from this many, a quantizer gets a share of its own, and cannot flatter the search
@@ -38,16 +39,39 @@ class Evidence:
         return self.held_out is self.search
 
 
+def as_arrays(outputs: Mapping[str, object]) -> Tensors:
+    """A sequence or map, which only an offline conversion meets, is compared as one row of its elements."""
+    return {
+        name: one if isinstance(one, np.ndarray) else _elements(one)[None, None]
+        for name, one in outputs.items()
+    }
+
+
+def _elements(value: object) -> Array:
+    if isinstance(value, dict):
+        return np.array(list(value.values()))
+    if isinstance(value, list) and value:
+        return np.concatenate([_elements(part) for part in value])
+    return np.ravel(np.asarray([] if value is None else value))
+
+
 def shuffled(samples: Samples) -> list[Tensors]:
     """Files are often sorted, by class or by length."""
     return random.Random(0).sample(samples.feeds, len(samples.feeds))
 
 
-def gather(path: Path, samples: Samples, limit: int, *, calibrate: bool = False) -> Evidence:
-    """Runs up to `limit` samples through the upload itself. Raises Refused if generated ones do not run."""
+def gather(
+    path: Path, samples: Samples, limit: int, *, calibrate: bool = False, derived: Sequence[Tensors] = ()
+) -> Evidence:
+    """Runs up to `limit` samples through the upload itself. Raises Refused if generated ones do not run.
+
+    Feeds `derived` from the samples join them, where they run.
+    """
+    made_up = {id(feed) for feed in (*derived, *(samples.feeds if samples.generated else ()))}
+    samples = replace(samples, feeds=[*samples.feeds, *derived])
     feeds = shuffled(samples)[:limit]
     apart = len(feeds) // 3 if calibrate and len(feeds) >= _OWN_CALIBRATION else 0
-    rows, seconds = _answer(path, feeds[apart:], samples.generated)
+    rows, seconds = _answer(path, feeds[apart:], made_up)
     notes = []
     if samples.generated and len(defined := [row for row in rows if not _has_nan(row)]) >= FEW:
         rows = defined
@@ -60,16 +84,16 @@ def gather(path: Path, samples: Samples, limit: int, *, calibrate: bool = False)
     return Evidence(search, held_out, feeds[:apart] or [row.feeds for row in search], seconds, tuple(notes))
 
 
-def _answer(path: Path, feeds: list[Tensors], generated: bool) -> tuple[list[Row], float]:
+def _answer(path: Path, feeds: list[Tensors], made_up: set[int]) -> tuple[list[Row], float]:
     rows: list[Row] = []
     times, size, cause = [], 0, "there are none"
     with closing(reference(path)) as predictor:
         for feed in feeds:
             start = time.perf_counter()
             try:
-                rows.append(Row(feed, predictor.run(feed)))
+                rows.append(Row(feed, as_arrays(predictor.run(feed))))
             except InvalidInput as error:
-                if not generated:
+                if id(feed) not in made_up:
                     raise InvalidInput(f"a sample does not run in fp32: {error}") from None
                 cause = str(error)
                 continue

@@ -3,16 +3,18 @@
 The results are new constants, so a weight that other nodes share stays as it is.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
 from narrowcast.precision.edits import Names, add_constant, constant, is_constant, is_fp32, op_of
 
 
-def fold_batch_norm(model: ir.Model) -> None:
+def fold_batch_norm(model: ir.Model, keep: Callable[[ir.Node], bool]) -> None:
     names = Names(model)
     for norm in model.graph.all_nodes():
-        if op_of(norm) == "BatchNormalization" and (layer := _foldable_producer(norm)):
+        if op_of(norm) == "BatchNormalization" and not keep(norm) and (layer := _foldable_producer(norm)):
             _fold(norm, layer, names)
 
 

@@ -23,6 +23,7 @@ from narrowcast_client.codec import DTYPES
 
 FEEDS = 64
 MIN_FEEDS = 4
+SMALL_BYTES, SMALL_FEEDS = 256, 256  # small rows say little each, and cost little
 TOTAL_BYTES = 128 << 20  # large inputs get fewer feeds
 MAX_FEED_BYTES = 1 << 30
 MAX_TRIALS = 80
@@ -116,7 +117,8 @@ class _Maker:
         }
 
     def feeds(self, guesses: list[_Guess]) -> list[Tensors]:
-        count = min(max(TOTAL_BYTES // max(self.feed_bytes(guesses[0]), 1), MIN_FEEDS), FEEDS)
+        size = max(self.feed_bytes(guesses[0]), 1)
+        count = SMALL_FEEDS if size <= SMALL_BYTES else min(max(TOTAL_BYTES // size, MIN_FEEDS), FEEDS)
         # In pairs, so that each size comes both with padding and without.
         return [self.feed(guesses[index // 2 % len(guesses)], index) for index in range(count)]
 

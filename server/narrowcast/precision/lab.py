@@ -17,7 +17,7 @@ from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.staging import stage
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import save_model
-from narrowcast.precision.evidence import Row
+from narrowcast.precision.evidence import Row, as_arrays
 from narrowcast.precision.verdict import Tally, Verdict
 from narrowcast.tensors import Tensors
 
@@ -37,7 +37,7 @@ class Draft:
 def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
     tally = Tally()
     for row in rows:
-        tally.add(row.expected, run(row.feeds))
+        tally.add(row.expected, as_arrays(run(row.feeds)))
     return tally.verdict()
 
 

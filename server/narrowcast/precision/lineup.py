@@ -8,15 +8,18 @@ import onnx_ir as ir
 from narrowcast.engines.base import Device
 from narrowcast.errors import Refused
 from narrowcast.precision.candidates import Candidate, HalfCandidate
+from narrowcast.precision.cost import node_costs
 from narrowcast.precision.int8 import Quantizer
-from narrowcast.precision.observe import observe
+from narrowcast.precision.observe import louder_overflows, observe
 from narrowcast.precision.op_lists import OpLists
 from narrowcast.precision.opsets import with_best_opset
+from narrowcast.precision.placement import Placement
 from narrowcast.precision.quantized import Int8Candidate
 from narrowcast.precision.slots import HALVES, Half
+from narrowcast.precision.split_biases import split_biases
 from narrowcast.precision.workshop import Workshop
 
-_WORTH_FUSING = 2_000_000  # multiply-adds; below this, timing would tell only of overheads
+_NEGLIGIBLE = 2_000_000  # multiply-adds; below this, timing would tell only of overheads
 
 
 def native_engines(device: Device, precision: str) -> Sequence[str]:
@@ -81,7 +84,7 @@ class Lineup:
 
     def _may_fuse(self, half: Half) -> bool:
         device = self._shop.device
-        return device.present and device.native(half.precision) and self._shop.arithmetic >= _WORTH_FUSING
+        return device.present and device.native(half.precision) and self._shop.arithmetic >= _NEGLIGIBLE
 
     def _ready_for(self, half: Half) -> tuple[ir.Model, dict[str, tuple[float, float]]]:
         shop = self._shop
@@ -89,14 +92,30 @@ class Lineup:
             model = with_best_opset(
                 shop.model, half, OpLists.of(shop.recipe), shop.device, fused=self._may_fuse(half)
             )
-            peaks = {}
-            if half.precision == "fp16":  # bf16 has fp32's range
-                shop.progress("measuring the range of each tensor")
-                peaks = observe(
-                    model, [row.feeds for row in shop.evidence.search], shop.scratch, peaks=True
-                ).peaks
-            self._ready[half] = model, peaks
+            model = split_biases(model, half)
+            # bf16 has fp32's range.
+            self._ready[half] = model, self._ranges(model, half) if half.precision == "fp16" else {}
         return self._ready[half]
+
+    def _ranges(self, model: ir.Model, half: Half) -> dict[str, tuple[float, float]]:
+        """The most cautious ranges that still leave a product lowered. With none, the check alone decides."""
+        shop = self._shop
+        shop.progress("measuring the range of each tensor")
+        feeds = [row.feeds for row in shop.evidence.search]
+        seen = observe(model, feeds, shop.scratch, peaks=True).peaks
+        lowered = Placement(model, half, shop.recipe, shop.device, seen).white
+        if not lowered:
+            return {} if Placement(model, half, shop.recipe, shop.device, {}).white else seen
+        if not shop.generated or shop.recipe.white_list:
+            return seen
+        # Generated inputs have a guessed scale, so allow for a far larger one, where that costs little.
+        loud = seen | louder_overflows(model, feeds, shop.scratch, seen, half.largest)
+        left, costs = (
+            Placement(model, half, shop.recipe, shop.device, loud).white,
+            node_costs(model, shop.shapes),
+        )
+        cheap = sum(costs[name] for name in lowered - left) < max(shop.arithmetic / 20, _NEGLIGIBLE)
+        return loud if left and cheap else seen
 
 
 def nothing_to_lower(precision: str, reasons: Iterable[str]) -> Refused:

@@ -16,6 +16,7 @@ from narrowcast.precision.op_lists import EXACT
 from narrowcast.precision.slots import Half, Slots, slots_of
 
 _FP32 = ir.DataType.FLOAT
+_WIDE_OR_BOOL = (ir.DataType.DOUBLE, ir.DataType.BOOL)
 _READS_ANY_TYPE = ("Cast", "Shape", "Size")
 
 
@@ -102,7 +103,8 @@ class _Edit:
             # One cast does for two, from any plain type.
             if source.dtype == self._half.dtype and not (value.is_graph_output()):
                 return source
-            if source.dtype is not None and source.dtype.is_integer() and source.graph is value.graph:
+            plain = source.dtype is not None and (source.dtype.is_integer() or source.dtype in _WIDE_OR_BOOL)
+            if plain and source.graph is value.graph:
                 return self.cast(source, self._half.dtype)
         return self.cast(value, self._half.dtype)
 

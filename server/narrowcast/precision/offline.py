@@ -2,9 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
 
 from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.devices import open_device, place
@@ -14,8 +17,9 @@ from narrowcast.graph.signature import read_signature
 from narrowcast.precision.generate import generate_samples
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.report import Report
-from narrowcast.precision.samples import load_samples
+from narrowcast.precision.samples import Samples, load_samples
 from narrowcast.precision.search import Order, search
+from narrowcast.tensors import Array
 
 
 def convert(
@@ -24,7 +28,7 @@ def convert(
     *,
     precision: str = "fp16",
     device: str = "cpu",
-    samples: str | os.PathLike[str] | None = None,
+    samples: str | os.PathLike[str] | Mapping[str, Array] | None = None,
     progress: Callable[[str], None] | None = None,
     **recipe_options: object,
 ) -> Report:
@@ -41,11 +45,7 @@ def convert(
     source, target = Path(model), Path(output)
     _check_target(source, target)
     loaded = load_model(source)
-    signature = read_signature(loaded)
-    if samples is None:
-        feeds = generate_samples(loaded, signature, recipe.shapes)
-    else:
-        feeds = load_samples(Path(samples), signature, recipe.shapes)
+    feeds = _samples(loaded, samples, recipe)
     chosen, moved = place(loaded, open_device(device, offline=True))
     order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, progress or (lambda _: None))
     with (
@@ -66,6 +66,24 @@ def convert(
     return report.model_copy(
         update={"notes": (*notes, *report.notes), "seconds": time.perf_counter() - start}
     )
+
+
+def _samples(
+    model: ir.Model, given: str | os.PathLike[str] | Mapping[str, Array] | None, recipe: Recipe
+) -> Samples:
+    # A file may have outputs, such as sequences, that the protocol could not carry.
+    model = model.clone()
+    carried = [value for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None)]
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(carried)
+    signature = read_signature(model)
+    if given is None:
+        return generate_samples(model, signature, recipe.shapes)
+    if not isinstance(given, Mapping):
+        return load_samples(Path(given), signature, recipe.shapes)
+    with TemporaryDirectory() as folder:
+        np.savez(Path(folder, "samples.npz"), allow_pickle=True, **given)
+        return load_samples(Path(folder, "samples.npz"), signature, recipe.shapes)
 
 
 def _check_target(source: Path, target: Path) -> None:

@@ -4,9 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.precision.edits import constant, is_constant, op_of
-from narrowcast.precision.op_lists import MOVES, NORMS, WHITE
+from narrowcast.precision.op_lists import GRAY, MOVES, NORMS, WHITE
 
 _NEEDS_ALL_DIGITS = frozenset({"Ceil", "Cos", "Floor", "GridSample", "Mod", "Round", "Sin", "Tan"})
+_STEEP = frozenset({"Cos", "Log", "Log1p", "Reciprocal", "Sin", "Tan"})
+_STEEP_DEPTH = 3  # a residual stream is one long chain of gray nodes
 
 
 def position_arithmetic(model: ir.Model) -> set[ir.Node]:
@@ -19,7 +21,9 @@ def position_arithmetic(model: ir.Model) -> set[ir.Node]:
     counted: set[ir.Node | None] = set()  # no float that a request gives, and no product, is behind these
     for node in nodes:
         sources = [value.producer() for value in _floats(node) if not is_constant(value)]
-        if all(source in counted and op_of(source) not in WHITE for source in sources):
+        if _spreads_a_number(node) or all(
+            source in counted and op_of(source) not in WHITE for source in sources
+        ):
             counted.add(node)
     found: set[ir.Node] = set()
     for node in reversed(nodes):
@@ -30,6 +34,22 @@ def position_arithmetic(model: ir.Model) -> set[ir.Node]:
                 source for value in _floats(node) if (source := value.producer()) and source in counted
             )
     return found
+
+
+def feeds_steep_op(model: ir.Model) -> set[ir.Node]:
+    """The last few gray nodes before such an op, as in Log(1 - Sigmoid(x))."""
+    last = {node for node in model.graph.all_nodes() if op_of(node) in _STEEP}
+    found: set[ir.Node] = set()
+    for _ in range(_STEEP_DEPTH):
+        last = {source for node in last for source in node.predecessors() if op_of(source) in GRAY}
+        found |= last
+    return found
+
+
+def _spreads_a_number(node: ir.Node) -> bool:
+    """A product over one term, such as a time by a row of frequencies."""
+    rates = node.inputs[1] if op_of(node) == "MatMul" else None
+    return rates is not None and rates.shape is not None and len(rates.shape) > 1 and rates.shape[-2] == 1
 
 
 def _floats(node: ir.Node) -> list[ir.Value]:

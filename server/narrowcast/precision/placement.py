@@ -9,12 +9,13 @@ from narrowcast.engines.base import Device
 from narrowcast.precision.edits import PINNED, is_constant, is_fp32, op_of
 from narrowcast.precision.inference import opset_of
 from narrowcast.precision.op_lists import EXACT, MOVES, WHITE, OpLists
-from narrowcast.precision.patterns import fusable, is_square, position_arithmetic
+from narrowcast.precision.patterns import feeds_steep_op, fusable, is_square, position_arithmetic
 from narrowcast.precision.ranges import has_edge_constant, out_of_range
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.slots import Half, slots_of
 
 FOLLOWS = "it follows an fp32 operand"
+UNREACHED = "no sample takes its branch"
 _NO_ARITHMETIC = ("Cast", "CastLike", "Constant", "Shape", "Size", "If", "Loop", "Scan")
 
 
@@ -45,11 +46,14 @@ class Placement:
         peaks: dict[str, tuple[float, float]],
         *,
         fused: bool = False,
+        unreached: Collection[str] = (),
     ) -> None:
         self._half, self._recipe, self._device, self._fused = half, recipe, device, fused
         self._lists = OpLists.of(recipe)
         self._opset = opset_of(model)
         self._unfit = out_of_range(model, half, peaks)
+        self._unreached = unreached
+        self._delicate = feeds_steep_op(model)
         self._positions = position_arithmetic(model)
         self._fusable = fusable(model) if fused else set()
         nodes = [node for node in model.graph.all_nodes() if any(map(is_fp32, node.inputs))]
@@ -73,7 +77,8 @@ class Placement:
         # What a repair chooses among. The rest round nothing, and follow.
         self.units = [str(n.name) for n in self._planned if n in self._leaders or n.op_type not in EXACT]
         # A variant with none of these left gains nothing.
-        self.core = frozenset(self.nodes.intersection(node.name for node in white) or self.units)
+        self.white = self.nodes.intersection(node.name for node in white)
+        self.core = self.white or frozenset(self.units)
 
     def keeping(self, units: Collection[str]) -> frozenset[str]:
         """The lowered nodes when only these units may be, and nodes that follow them."""
@@ -99,6 +104,10 @@ class Placement:
             return f"{self._device.name} has no {half.precision} kernel for {op} at opset {self._opset}"
         if node in self._positions and op not in self._recipe.white_list:
             return "it is position arithmetic"
+        if node in self._delicate and op not in self._recipe.white_list:
+            return "it feeds an op that magnifies rounding, such as Log or Sin"
+        if node.name in self._unreached:
+            return UNREACHED
         return self._unfit.get(str(node.name))
 
     def _follow(self, free: list[ir.Node], *, any_operand: bool) -> set[ir.Node]:

@@ -1,5 +1,7 @@
 """Brings a model to the one form that the converter and the quantizers work on."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -11,12 +13,14 @@ from narrowcast.precision.fold_constants import fold_constants
 from narrowcast.precision.inference import infer_types
 
 
-def prepare(model: ir.Model, *, optimize: bool = True) -> ir.Model:
+def prepare(
+    model: ir.Model, *, optimize: bool = True, keep: Callable[[ir.Node], bool] = lambda _: False
+) -> ir.Model:
     """A copy of a model from `load_model` that computes the same and shares its weights.
 
     It has no local functions, its constants are initializers, its node and value names are unique over
     all scopes, and its values have the types and shapes that can be inferred. With `optimize`, constants,
-    BatchNormalization and inference-time Dropout are folded away.
+    BatchNormalization and inference-time Dropout are folded away, but for norms to `keep`.
     """
     model = model.clone()
     inline_functions(model)
@@ -29,6 +33,6 @@ def prepare(model: ir.Model, *, optimize: bool = True) -> ir.Model:
     infer_types(model)
     if optimize:
         drop_no_ops(model)
-        fold_batch_norm(model)
+        fold_batch_norm(model, keep)
     passes.RemoveUnusedNodesPass()(model)
     return model

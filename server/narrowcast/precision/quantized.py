@@ -10,7 +10,7 @@ from narrowcast.precision.inference import infer_types
 from narrowcast.precision.int8 import Quantizer
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.lowering import emulate, lower
-from narrowcast.precision.placement import Placement, kept_by_recipe
+from narrowcast.precision.placement import UNREACHED, Placement, kept_by_recipe
 from narrowcast.precision.report import KeptNode
 from narrowcast.precision.workshop import Workshop
 
@@ -33,6 +33,8 @@ class Int8Candidate(Candidate):
         for name in quantizer.nodes:
             if reason := kept_by_recipe(self._nodes[name], shop.recipe):
                 self._barred[name] = reason
+            elif name in shop.unreached:
+                self._barred[name] = UNREACHED
         free = set(quantizer.nodes) - self._barred.keys()
         self.units = [name for name in self._nodes if name in free]
         self.core = frozenset(free)
@@ -67,5 +69,7 @@ class Int8Candidate(Candidate):
             return model, frozenset()
         infer_types(model)
         shop = self.shop
-        placement = Placement(model, rest.half, shop.recipe, shop.device, rest.peaks, fused=rest.fused)
+        placement = Placement(
+            model, rest.half, shop.recipe, shop.device, rest.peaks, fused=rest.fused, unreached=shop.unreached
+        )
         return model, placement.keeping(set(placement.units) - rest.lifted)

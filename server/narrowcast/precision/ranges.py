@@ -23,7 +23,7 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
     A huge constant, such as an attention mask's, also rules out the elementwise nodes that it flows
     through, whether or not the samples happened to select it.
     """
-    peak_of = functools.cache(_constant_peak)
+    peak_of = functools.cache(constant_peak)
     carries: dict[ir.Value, str] = {}
     reasons: dict[str, str] = {}
     for node in model.graph.all_nodes():
@@ -51,7 +51,7 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
         for value in (*node.inputs, *node.outputs):
             low, high = peaks.get(str(value.name), (1, 1)) if value is not None else (1, 1)
             if high * _HEADROOM > half.largest:
-                found.append(f"its values reach {high:.3g} on the samples")
+                found.append(f"its values can reach {high:.3g}, going by the samples")
             elif low < half.smallest * _HEADROOM:
                 found.append(f"its values stay under {low:.3g} on some samples")
         if found:
@@ -62,10 +62,10 @@ def out_of_range(model: ir.Model, half: Half, peaks: dict[str, tuple[float, floa
 def has_edge_constant(node: ir.Node, half: Half) -> bool:
     """Whether it reads a scalar that rounds to `half`'s largest as a weight, but overflows in a Cast."""
     scalars = (value for value in node.inputs if value and is_fp32(value) and value.shape in ([], [1]))
-    return any(half.largest < _constant_peak(value) <= half.reach for value in scalars)
+    return any(half.largest < constant_peak(value) <= half.reach for value in scalars)
 
 
-def _constant_peak(value: ir.Value) -> float:
+def constant_peak(value: ir.Value) -> float:
     return 0.0 if value.const_value is None else _peak(array_of(value.const_value))
 
 

@@ -13,11 +13,13 @@ from narrowcast.engines.base import Device, Graph, Predictor, RunPlan
 from narrowcast.errors import Refused
 from narrowcast.graph.files import load_model
 from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
+from narrowcast.precision.branches import conditions, unreached, with_switches_flipped
 from narrowcast.precision.contest import Contest
 from narrowcast.precision.cost import node_costs
 from narrowcast.precision.evidence import gather, shuffled
 from narrowcast.precision.lab import Lab
 from narrowcast.precision.observe import observe
+from narrowcast.precision.placement import kept_by_recipe
 from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.report import Report
@@ -109,7 +111,10 @@ def search(order: Order, folder: Path) -> Iterator[Found]:
                     )
                     return
                 if order.precision not in ("auto", "fp32"):
-                    raise Refused(". ".join(dict.fromkeys(map(str, contest.refusals))))
+                    causes = list(dict.fromkeys(map(str, contest.refusals)))
+                    if order.samples.generated and "has an error of" in causes[0]:
+                        causes.append("The inputs were generated, and real ones (--samples) may do better")
+                    raise Refused(". ".join(causes))
             finally:
                 shop.lab.unload()
     graph, report = as_uploaded(order.path, order.model, order.samples, order.recipe, order.device, folder)
@@ -123,13 +128,19 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
     if order.precision not in HALVES:  # the signature must not depend on what a search picks
         recipe = recipe.model_copy(update={"keep_io_types": True})
     order.progress("preparing the graph")
-    model = prepare(order.model, optimize=recipe.optimize)
-    shapes = observe(model, shuffled(samples), scratch).shapes
+    model = prepare(
+        order.model, optimize=recipe.optimize, keep=lambda node: bool(kept_by_recipe(node, recipe))
+    )
+    shapes = observe(model, shuffled(samples)[:1], scratch).shapes
     arithmetic = max(sum(node_costs(model, shapes).values()), 1)
     calibrate = order.precision in ("int8", "auto")
     work, (least, most) = (_CALIBRATED_WORK, _CALIBRATED_ROWS) if calibrate else (_WORK, _ROWS)
     order.progress("running the samples in fp32")
-    evidence = gather(order.path, samples, min(max(int(work / arithmetic), least), most), calibrate=calibrate)
+    limit = min(max(int(work / arithmetic), least), most)
+    flipped = with_switches_flipped(model, samples.feeds)
+    evidence = gather(order.path, samples, limit, calibrate=calibrate, derived=flipped)
+    measured = [row.feeds for row in evidence.search + evidence.held_out]
+    outcomes = observe(model, measured, scratch).outcomes if conditions(model) else {}
 
     def fp32() -> Predictor:
         return load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")[1]
@@ -140,6 +151,7 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
         shapes=shapes,
         arithmetic=arithmetic,
         evidence=evidence,
+        unreached=unreached(model, outcomes),
         generated=samples.generated,
         recipe=recipe,
         tolerance=recipe.tolerance_for(order.precision),

@@ -22,6 +22,7 @@ class Workshop:
     shapes: dict[str, tuple[int, ...]]  # of its values, on one sample
     arithmetic: int  # on that sample
     evidence: Evidence
+    unreached: frozenset[str]  # nodes in branches that no sample takes
     generated: bool
     recipe: Recipe
     tolerance: float
