@@ -48,7 +48,7 @@ def tower(layers, fragile=None, width=16):
 
 
 class Paced(CpuDevice):
-    """Real engines, but each run takes the time that the test sets. Every precision counts as native."""
+    """Real engines, but each run takes the CPU time that the test sets. Every precision counts as native."""
 
     def __init__(self, milliseconds, spoil=lambda graph: 1):
         super().__init__(1)
@@ -70,7 +70,9 @@ class _Paced(Predictor):
         self.execution, self.close = inner.execution, inner.close
 
     def run(self, feeds):
-        time.sleep(self._seconds)
+        end = time.process_time() + self._seconds
+        while time.process_time() < end:
+            pass
         return {name: array * self._factor for name, array in self._inner.run(feeds).items()}
 
 
@@ -219,6 +221,25 @@ def test_auto_takes_the_fastest_that_holds(fast, chosen, tmp_path):
     )
     assert (report.precision, report.chosen, report.engine) == ("auto", *chosen)
     assert (graph.plan.precision, graph.plan.engine) == chosen
+
+
+def test_on_a_cpu_waiting_does_not_count_as_work(tmp_path):
+    class Crowded(Paced):
+        """Several threads collapse, and even one is often descheduled."""
+
+        def load(self, graph):
+            predictor = super().load(graph)
+            run, wait = predictor.run, 0.01 * (graph.plan.precision == "int8")
+            predictor.run = lambda feeds: time.sleep(wait) or run(feeds)
+            timed.append(self.threads)
+            return predictor
+
+    timed, device = [], Crowded(lambda graph: 0 if graph.plan.precision == "int8" else 3)
+    device.threads = 2
+    assert (
+        variant(tmp_path, dense(), {"x": normal(8, 32)}, "auto", device, tolerance=0.05)[1].chosen == "int8"
+    )
+    assert set(timed) == {1, 2}
 
 
 def test_auto_stays_fp32_when_nothing_faster_holds(tmp_path):

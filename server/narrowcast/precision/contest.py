@@ -91,11 +91,11 @@ class Contest:
         if not shop.device.present and self.best is not None:
             return
         try:
-            if shop.device.present and must_load and promise is None:
-                shop.lab.load(candidate.full())
             if self._bar and (promise := promise or self._promise(candidate)) and promise < self._bar:
                 self.results.append(f"{candidate}: {promise:.2f}x at best")
                 return
+            if shop.device.present and must_load and promise is None:
+                shop.lab.load(candidate.full())
             self._checked = True
             found = fit(candidate)
         except Refused as refusal:

@@ -1,5 +1,6 @@
 """Loads drafts of a variant, on the device or in emulation, and measures them."""
 
+import copy
 import itertools
 import shutil
 import statistics
@@ -9,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -44,15 +46,19 @@ def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
 class Lab:
     """Keeps only the last draft loaded, so that memory stays a small multiple of the weights."""
 
-    def __init__(self, device: Device, scratch: Path, fp32: Callable[[], Predictor]) -> None:
+    def __init__(self, device: Device, scratch: Path, fp32: Callable[[Device], Predictor]) -> None:
         self._device, self._scratch = device, scratch
         self._fp32 = fp32  # loads it anew for each timing
-        self._loaded: dict[Draft, tuple[Graph, Predictor]] = {}
+        self._loaded: _Loaded | None = None
+        self._timed_on, self._clock = device, time.perf_counter
+        if isinstance(device, CpuDevice):
+            # Conversions run beside traffic. There, threads wait on each other, and wall time means nothing.
+            self._timed_on, self._clock = _one_thread(device), _cpu_clock()
 
     def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
         """A draft that does not load or run gets a verdict too, since one node may be the cause."""
         try:
-            predictor = self.load(draft)
+            predictor = self._load(draft, self._device).predictor
             verdict = judge(lambda feeds: predictor.run(_typed(feeds, draft)), rows)
         except (Refused, InvalidInput) as error:
             verdict = Verdict(failure=str(error))
@@ -60,54 +66,87 @@ class Lab:
 
     def speedup(self, draft: Draft, rows: Sequence[Row]) -> float:
         """Over the upload on the device's fp32 engine. Timed in turns, so that other load slows both."""
-        predictor = self.load(draft)
+        predictor = self._load(draft, self._timed_on).predictor
         ratios: list[float] = []
-        with closing(self._fp32()) as fp32:
+        with closing(self._fp32(self._timed_on)) as fp32:
             fp32.run(rows[0].feeds)
             predictor.run(_typed(rows[0].feeds, draft))
             end = time.perf_counter() + _TIMED_SECONDS
             for row in itertools.islice(itertools.cycle(rows), _MOST_TURNS):
-                ratios.append(_seconds(fp32, row.feeds) / _seconds(predictor, _typed(row.feeds, draft)))
+                typed = _typed(row.feeds, draft)
+                ratios.append(self._seconds(fp32, row.feeds) / self._seconds(predictor, typed))
                 if time.perf_counter() > end and _settled(ratios):
                     break
         return statistics.median(ratios)
 
     def execution(self, draft: Draft) -> Execution:
-        return self.load(draft).execution()
+        return self._load(draft).predictor.execution()
 
-    def load(self, draft: Draft) -> Predictor:
-        if draft in self._loaded:
-            return self._loaded[draft][1]
-        self.unload()
-        folder = Path(mkdtemp(dir=self._scratch))
-        try:
-            if draft.plan is None:
-                graph = Graph(folder / "model.onnx", _EMULATION)
-                save_model(draft.model, graph.path)
-                predictor = CpuDevice().load(graph)
-            else:
-                graph = stage(draft.model, self._device, draft.plan, folder)
-                predictor = self._device.load(graph)
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
-        self._loaded[draft] = graph, predictor
-        return predictor
+    def load(self, draft: Draft) -> None:
+        """Raises Refused if the engine does not take it."""
+        self._load(draft)
 
     def publish(self, draft: Draft, folder: Path) -> Graph:
         """Moves the draft's files, and whatever the engine compiled from them, into `folder`."""
-        self.load(draft)
-        graph, predictor = self._loaded.pop(draft)
+        _, _, graph, predictor = self._load(draft)
+        self._loaded = None
         predictor.close()
         for file in graph.path.parent.iterdir():
             file.replace(folder / file.name)
         return Graph(folder / graph.path.name, graph.plan, graph.cache and folder / graph.cache.name)
 
     def unload(self) -> None:
-        if self._loaded:
-            _, (graph, predictor) = self._loaded.popitem()
-            predictor.close()
-            shutil.rmtree(graph.path.parent)
+        if (loaded := self._loaded) is not None:
+            self._loaded = None
+            loaded.predictor.close()
+            shutil.rmtree(loaded.graph.path.parent)
+
+    def _load(self, draft: Draft, device: Device | None = None) -> "_Loaded":
+        """With no `device`, it may stay where it is."""
+        if self._loaded is not None and self._loaded.draft is draft and device in (None, self._loaded.device):
+            return self._loaded
+        self.unload()
+        device, folder = device or self._device, Path(mkdtemp(dir=self._scratch))
+        try:
+            if draft.plan is None:
+                graph = Graph(folder / "model.onnx", _EMULATION)
+                save_model(draft.model, graph.path)
+                predictor = CpuDevice().load(graph)
+            else:
+                graph = stage(draft.model, device, draft.plan, folder)
+                predictor = device.load(graph)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        self._loaded = _Loaded(draft, device, graph, predictor)
+        return self._loaded
+
+    def _seconds(self, predictor: Predictor, feeds: Tensors) -> float:
+        times = []
+        for _ in range(_RUNS_A_TURN):
+            start = self._clock()
+            predictor.run(feeds)
+            times.append(self._clock() - start)
+        return max(min(times), 1e-6)
+
+
+class _Loaded(NamedTuple):
+    draft: Draft
+    device: Device
+    graph: Graph
+    predictor: Predictor
+
+
+def _one_thread(device: CpuDevice) -> CpuDevice:
+    if device.threads > 1:
+        device = copy.copy(device)
+        device.threads = device.slots = 1
+    return device
+
+
+def _cpu_clock() -> Callable[[], float]:
+    """Some sandboxes count CPU time only in ticks of 10 ms, too coarse to time one inference."""
+    return time.process_time if len({time.process_time() for _ in range(1000)}) > 10 else time.perf_counter
 
 
 def _typed(feeds: Tensors, draft: Draft) -> Tensors:
@@ -125,12 +164,3 @@ def _settled(ratios: list[float]) -> bool:
         return False
     low, _, high = statistics.quantiles(ratios)
     return high < 1.1 * low or len(ratios) >= _NOISY_TURNS
-
-
-def _seconds(predictor: Predictor, feeds: Tensors) -> float:
-    times = []
-    for _ in range(_RUNS_A_TURN):
-        start = time.perf_counter()
-        predictor.run(feeds)
-        times.append(time.perf_counter() - start)
-    return min(times)

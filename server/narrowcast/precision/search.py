@@ -142,8 +142,8 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
     measured = [row.feeds for row in evidence.search + evidence.held_out]
     outcomes = observe(model, measured, scratch).outcomes if conditions(model) else {}
 
-    def fp32() -> Predictor:
-        return load_fp32(order.path, order.model, recipe, order.device, scratch / "fp32")[1]
+    def fp32(device: Device) -> Predictor:
+        return load_fp32(order.path, order.model, recipe, device, scratch / "fp32")[1]
 
     lab = Lab(order.device, scratch, fp32)
     return Workshop(
