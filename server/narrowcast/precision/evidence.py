@@ -30,9 +30,13 @@ class Row(NamedTuple):
 class Evidence:
     search: list[Row]
     held_out: list[Row]  # the same list as `search` where there are few
-    calibration: list[Tensors]
+    calibrated_on: list[Row]  # a share of its own, or the same list as `search`
     seconds: float  # that one fp32 inference takes
     notes: tuple[str, ...]
+
+    @property
+    def calibration(self) -> list[Tensors]:
+        return [row.feeds for row in self.calibrated_on]
 
     @property
     def few(self) -> bool:
@@ -70,18 +74,19 @@ def gather(
     made_up = {id(feed) for feed in (*derived, *(samples.feeds if samples.generated else ()))}
     samples = replace(samples, feeds=[*samples.feeds, *derived])
     feeds = shuffled(samples)[:limit]
-    apart = len(feeds) // 3 if calibrate and len(feeds) >= _OWN_CALIBRATION else 0
-    rows, seconds = _answer(path, feeds[apart:], made_up)
+    rows, seconds = _answer(path, feeds, made_up)
     notes = []
     if samples.generated and len(defined := [row for row in rows if not _has_nan(row)]) >= FEW:
         rows = defined
     if any(map(_has_nan, rows)):
         notes.append("fp32 itself gives NaN on some samples; those elements only had to be NaN too")
+    apart = len(rows) // 3 if calibrate and len(rows) >= _OWN_CALIBRATION else 0
+    own, rows = rows[:apart], rows[apart:]
     if len(rows) < FEW:
         search = held_out = rows
     else:
         search, held_out = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-    return Evidence(search, held_out, feeds[:apart] or [row.feeds for row in search], seconds, tuple(notes))
+    return Evidence(search, held_out, own or search, seconds, tuple(notes))
 
 
 def _answer(path: Path, feeds: list[Tensors], made_up: set[int]) -> tuple[list[Row], float]:

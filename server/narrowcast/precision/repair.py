@@ -69,14 +69,19 @@ def _fit(candidate: Candidate, first: list[bool], final: list[bool]) -> Fit:
         if not failed.holds(shop.tolerance, margin):
             unrepaired = failed if len(units) == len(candidate.units) else unrepaired
             units = search.repair(units, margin, failed)
-        verdicts = _Search(candidate, evidence.held_out, final).check(units, _HELD_OUT_MARGIN)
-        failed = verdicts[-1]
-        if failed.holds(shop.tolerance, _HELD_OUT_MARGIN):
+        # The calibration rows flatter int8, so they stay out of the search. But what fails even there is
+        # wrong, and rare bad rows need every sample to show them.
+        own = evidence.calibrated_on is not evidence.search
+        for checked in (evidence.calibrated_on, evidence.held_out) if own else (evidence.held_out,):
+            verdicts = _Search(candidate, checked, final).check(units, _HELD_OUT_MARGIN)
+            if not (failed := verdicts[-1]).holds(shop.tolerance, _HELD_OUT_MARGIN):
+                break
+        else:
             candidate.lifted = frozenset(candidate.units) - units
-            steered = len(search.rows) - len(evidence.search)
+            steered = len({*map(id, search.rows)} & {*map(id, evidence.held_out)}) * (not evidence.few)
             return Fit(candidate, units, candidate.draft(units), verdicts, unrepaired, steered)
         # The search has not seen what goes wrong here, so the worst of these rows join it.
-        worst = _worst_first(evidence.held_out, failed)[: max(1, len(evidence.held_out) // 8)]
+        worst = _worst_first(checked, failed)[: max(1, len(checked) // 8)]
         rows = worst + [row for row in search.rows if not any(row is other for other in worst)]
         search = _Search(candidate, rows, search.judges if failed.emulated else final, again=True)
     raise _refusal(candidate, failed, "no repair held on the samples kept out of the search")
