@@ -170,7 +170,9 @@ def outlier_network(norm, join="y = Add(q, k)"):
 
 @on_both
 @pytest.mark.parametrize("norm", NORMS)
-def test_outliers_are_smoothed_inside_the_norm(tmp_path, engine, norm):
+def test_outliers_are_smoothed_inside_the_norm(tmp_path, monkeypatch, engine, norm):
+    # Otherwise the weights alone would reveal the outliers, and `plain` would be smoothed too.
+    monkeypatch.setattr("narrowcast.precision.int8.dense.expecting_outliers", lambda form, _: form)
     x = normal(32, 64, seed=5)
     plain = Case(tmp_path, outlier_network(NORMS[norm]), [], engine=engine)
     case = Case(tmp_path, outlier_network(NORMS[norm]), normal(128, 64), engine=engine)
@@ -179,6 +181,21 @@ def test_outliers_are_smoothed_inside_the_norm(tmp_path, engine, norm):
     assert case.ops().count("QuantizeLinear") == 1
     for node in case.quantizer.nodes:  # the other product still needs the norm as it was
         assert case.error(x, [node]) < 0.02
+
+
+@pytest.mark.parametrize(("count", "generated"), [(0, False), (1, False), (4, False), (32, True)])
+def test_an_outlier_channel_needs_few_samples_or_none(tmp_path, count, generated):
+    loudness = np.where(np.arange(64) == 3, 200, 1).astype(np.float32)
+    samples = normal(count, 64, seed=2) * (1 if generated else loudness)
+    case = Case(tmp_path, product(matrix(64, 64) / loudness[:, None]), samples, generated=generated)
+    assert case.error(normal(16, 64, seed=1) * loudness) < 0.04
+
+
+def test_angles_from_positions_are_left_alone(tmp_path):
+    body = "p = ArgMax<axis = 1>(x)  t = Cast<to = 1>(p)  r = MatMul(t, rates)  c = Cos(r)  y = MatMul(c, a)"
+    model = network(f"{ROWS} {{ {body} }}", rates=normal(1, 64), a=matrix(64, 64))
+    quantizer = Case(tmp_path, model, normal(8, 64)).quantizer
+    assert quantizer.nodes == ("MatMul_4",) and "positions" in quantizer.skipped["MatMul_2"]
 
 
 def test_a_norm_with_another_reader_is_left_alone(tmp_path):
@@ -273,6 +290,13 @@ def test_any_choice_of_convolutions_can_be_spared(tmp_path, engine):
         assert case.error(x, chosen) < 0.02
         conv = next(node for node in case.model(chosen).graph if node.name == spared)
         assert conv.inputs[1].const_value.dtype == ir.DataType.FLOAT and PINNED not in conv.metadata_props
+
+
+def test_one_sample_leaves_room_for_louder_inputs(tmp_path):
+    model = network(
+        f"{IMAGES} {{ c = Conv(x, a)  y = Conv(c, b) }}", a=kernels(8, 8), b=kernels(8, 8, seed=1)
+    )
+    assert Case(tmp_path, model, images(1), engine="openvino").error(2 * images(seed=1)) < 0.03
 
 
 def test_the_given_model_is_left_unchanged(tmp_path):

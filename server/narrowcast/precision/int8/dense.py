@@ -18,7 +18,13 @@ from narrowcast.precision.edits import constant, op_of
 from narrowcast.precision.int8.layers import Layer, readers, required, sole_reader
 from narrowcast.precision.int8.observe import Observations, split_rows
 from narrowcast.precision.int8.rounding import Rounder
-from narrowcast.precision.int8.smoothing import LEAST_SCALE, RowFormat, choose_format, evened
+from narrowcast.precision.int8.smoothing import (
+    LEAST_SCALE,
+    RowFormat,
+    choose_format,
+    evened,
+    expecting_outliers,
+)
 from narrowcast.precision.int8.writer import Writer, take_over
 from narrowcast.tensors import Array
 
@@ -37,23 +43,24 @@ class Product:
 
 
 def plan_products(
-    layers: Sequence[Layer], seen: Observations, rounder: Rounder, *, symmetric: bool
+    layers: Sequence[Layer], seen: Observations, rounder: Rounder, *, symmetric: bool, generated: bool
 ) -> Iterator[Product]:
     by_source: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in layers:
         by_source[layer.source].append(layer)
     for source, group in by_source.items():
         rows, trial = split_rows(seen.take_rows(group[0]))
-        form = RowFormat()
-        if not any(layer.shared for layer in group):
+        form, matrices = RowFormat(), [layer.matrices() for layer in group]
+        shared = any(layer.shared for layer in group)
+        if not shared:
             # Centring gains too little to be worth a pass of its own.
             centred = _folding_slots(source, [layer.node for layer in group], group[0].width)[1] is not None
             partners = rounder.partners(group[0])
-            matrices = [layer.matrices() for layer in group]
             form = choose_format(rows, matrices, partners, centred=centred, symmetric=symmetric)
+        if shared or generated or not len(rows):
+            form = expecting_outliers(form, matrices)
         rows, rounded = evened(form.smooth(rows)), form.rounded(form.smooth(trial))
-        for layer in group:
-            exact = layer.matrices()
+        for layer, exact in zip(group, matrices, strict=True):
             weights = rounder.round(layer, form.absorb(exact), rows)
             codes = rounder.stored_once(layer, weights.codes[0])
             correction = None if form.centre is None else form.centre @ exact[0]

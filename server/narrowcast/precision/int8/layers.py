@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from narrowcast.graph.walk import operand
 from narrowcast.precision.edits import constant, is_constant, is_fp32, op_of
+from narrowcast.precision.patterns import position_arithmetic
 from narrowcast.tensors import Array
 
 _WITHOUT_KERNELS = ("ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN")
@@ -101,11 +102,14 @@ class Layer:
 def find_layers(model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
     """The layers, and the reason for each other heavy node."""
     layers, skipped = [], {}
+    positions = position_arithmetic(model)
     for node in model.graph.all_nodes():
         if op_of(node) in _WITHOUT_KERNELS:
             skipped[str(node.name)] = f"{node.op_type} has no int8 form"
         elif op_of(node) in ("MatMul", "Gemm", "Conv"):
-            if reason := _obstacle(node, model):
+            if node in positions:
+                skipped[str(node.name)] = "it computes positions, which need all their digits"
+            elif reason := _obstacle(node, model):
                 skipped[str(node.name)] = reason
             else:
                 layers.append(Layer(node))

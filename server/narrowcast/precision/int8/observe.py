@@ -91,4 +91,4 @@ def split_rows(rows: Array) -> tuple[Array, Array]:
     if not len(rows):
         return rows, np.random.default_rng(0).standard_normal((_MIN_ROWS, rows.shape[1]), np.float32)
     held = min(_TRIAL_ROWS, math.ceil(len(rows) / 8))
-    return rows[held:], rows[:held]
+    return rows[held:] if len(rows) > 1 else rows, rows[:held]

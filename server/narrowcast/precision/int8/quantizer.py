@@ -52,7 +52,9 @@ class Quantizer:
         self._grids = {name: found.grid(symmetric=self._symmetric) for name, found in seen.ranges.items()}
         rounder = Rounder.for_layers(layers, saturates=device.saturates_int8)
         products = [layer for layer in layers if not layer.is_conv]
-        self._products = list(plan_products(products, seen, rounder, symmetric=self._symmetric))
+        self._products = list(
+            plan_products(products, seen, rounder, symmetric=self._symmetric, generated=generated)
+        )
         self._convolutions = list(plan_convolutions(convs, seen, divisors, self._grids, rounder))
         self.harm = {plan.name: plan.harm for plans in (self._products, self._convolutions) for plan in plans}
         self.nodes = tuple(layer.name for layer in layers if layer.name in self.harm)

@@ -8,6 +8,7 @@ import numpy as np
 from narrowcast.tensors import Array
 
 _MAX_HEADROOM = 3.0
+_ENOUGH_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,10 @@ class Range:
         if not np.isfinite(ends).all():
             return None
         peaks = np.abs(ends, dtype=np.float64).max(axis=1)
-        # Counting one silent sample more keeps a very few from passing for steady.
+        # A few samples always come near their own peaks, so a silent one is counted too, and fewer still
+        # are trusted less again.
         steadiness = peaks.sum() / (len(peaks) + 1) / (peaks.max(axis=0).sum() or 1)
+        steadiness *= min(1, len(peaks) / _ENOUGH_SAMPLES) ** 0.5
         return cls(np.stack([ends.min(axis=(0, 1)), ends.max(axis=(0, 1))]), float(steadiness) or 1.0)
 
     @property

@@ -5,7 +5,7 @@ multiplying their weights, shares the loss between the two (SmoothQuant: Xiao et
 chosen here, the scale is taken from each row as it comes, so no input is ever clipped.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,11 +16,13 @@ MIDDLE = 128
 LEAST_SCALE = np.float32(1e-36)  # for a row of zeros
 _ZEROS = (MIDDLE, 96, 64, 32, 16)  # after GELU or ReLU, few codes are needed below zero
 _STRENGTHS = (0.3, 0.5, 0.7, 0.9)
-_MIN_ROWS, _TRIAL_ROWS, _TRIAL_COLUMNS = 16, 512, 128
+_FEW_ROWS, _TRIAL_ROWS, _TRIAL_COLUMNS = 16, 512, 128
 _LOUD = 2  # times the median row's length
 # Shares of the noise's power: what is left of the weights' once rounding is compensated, and of all of it
 # where smoothing pays for the pass that it may take.
 _AFTER_COMPENSATION, _WORTH_A_PASS = 0.4, 0.85
+_BEYOND_CHANCE = 0.1  # the latter, where any spread would fit the few rows that there are
+_FAINT, _MOST_SPREAD = 1 / 8, 1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,11 @@ def choose_format(
 
     `centred` allows an offset, which is safe only after a norm: it would drown a row that is much smaller.
     """
-    if len(rows) < _MIN_ROWS or not rows.any():
+    if not rows.any():
         return RowFormat()
-    centre = rows.mean(axis=0) if centred else None
+    few = len(rows) < _FEW_ROWS  # these can show an outlier, and nothing finer
+    centre = rows.mean(axis=0) if centred and not few else None
+    zeros = _ZEROS[:1] if symmetric or few else _ZEROS
     plain = evened(rows[:_TRIAL_ROWS]).astype(np.float64)
     columns = np.concatenate([one[:, :, :: -(-one.shape[2] // _TRIAL_COLUMNS)] for one in matrices], axis=2)
 
@@ -69,9 +73,7 @@ def choose_format(
         smoothing = RowFormat(MIDDLE, spread, centre)
         smoothed, weights = smoothing.smooth(plain), smoothing.absorb(columns).astype(np.float64)
         low, high = smoothed.min(axis=1), smoothed.max(axis=1)
-        grids = {
-            zero: np.mean(_row_scales(low, high, zero) ** 2) for zero in _ZEROS[: 1 if symmetric else None]
-        }
+        grids = {zero: np.mean(_row_scales(low, high, zero) ** 2) for zero in zeros}
         zero = min(grids, key=grids.__getitem__)
         from_rows = grids[zero] * np.sum(weights**2)
         from_weights = np.sum(steps(weights, partners) ** 2) * np.sum(smoothed**2) / len(smoothed)
@@ -80,11 +82,30 @@ def choose_format(
     # The fourth moment follows a channel's peaks, and is steadier than its maximum.
     moved = evened(rows if centre is None else rows - centre)
     sizes = _relative(np.mean(np.square(np.square(_relative(np.abs(moved)))), axis=0) ** 0.25, 0.25)
-    reach = _relative(np.max([np.linalg.norm(one[0], axis=1) for one in matrices], axis=0), 0.25)
+    reach = _relative(_reach(matrices), 0.25)
     spreads = [(sizes**strength / reach ** (1 - strength)).astype(np.float32) for strength in _STRENGTHS]
     noise, best = min((trial(spread, centre) for spread in spreads), key=lambda pair: pair[0])
     plain_noise, unsmoothed = trial(None, None)
-    return best if noise < _WORTH_A_PASS * plain_noise else unsmoothed
+    return best if noise < (_BEYOND_CHANCE if few else _WORTH_A_PASS) * plain_noise else unsmoothed
+
+
+def expecting_outliers(form: RowFormat, matrices: list[Array]) -> RowFormat:
+    """For when no real rows can tell: a channel with far fainter weights than the rest may be far louder.
+
+    It is divided until its weights are half the usual size, which does no harm if it is not.
+    """
+    reach = _reach([form.absorb(one) for one in matrices])
+    usual = np.median(reach)
+    faint = reach < _FAINT * usual
+    if not faint.any():
+        return form
+    spread = np.where(faint, usual / 2 / np.maximum(reach, usual / _MOST_SPREAD), 1).astype(np.float32)
+    return replace(form, spread=spread if form.spread is None else spread * form.spread)
+
+
+def _reach(matrices: list[Array]) -> Array:
+    """The size of each channel's weights."""
+    return np.asarray(np.max([np.linalg.norm(one[0], axis=1) for one in matrices], axis=0))
 
 
 def _relative(sizes: Array, floor: float = 0.0) -> Array:
