@@ -20,6 +20,7 @@ _WORST_ROWS, _OTHER_ROWS = 2, 8  # for ranking: the worst find an overflow, and 
 _HARM_INFERENCES = 800  # ranking takes as long as this many fp32 inferences...
 _HARM_SECONDS = (30.0, 150.0)  # ...within these bounds
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_FRAGILE = 0.6  # failing with under this share of the tolerance overall is failing by a few rows
 _GUESSES = 4  # then plain bisection, whose length is certain
 _FAR = 10  # times the tolerance: past this, an error is no longer a sum of small ones
 # Among many units, bisection ends once it could win back only this share of the arithmetic.
@@ -133,6 +134,12 @@ class _Search:
             too_few, enough = (too_few, count) if verdict.holds(shop.tolerance, margin) else (count, enough)
         if not candidate.core.intersection(order[enough:]):
             raise _refusal(candidate, failed, "repair would leave nothing lowered")
+        if failed.distance(shop.tolerance, slices=False) <= _FRAGILE and failed.distance(shop.tolerance) <= 2:
+            # Only a few fragile rows failed, narrowly. Any change rounds them anew, so a pass may be luck,
+            # and other inputs have fragile rows of their own. What helps them all is half the error.
+            halved = next(count for count, rest in enumerate(left) if rest <= left[0] / 4)
+            if halved > enough and candidate.core.intersection(order[halved:]):
+                enough = halved
         return frozenset(order[enough:])
 
     def _ranked(self, units: Units, failed: Verdict) -> tuple[dict[str, float], list[str]]:
