@@ -1,5 +1,6 @@
 """Brings a candidate inside the tolerance, by lifting its most harmful nodes back to a higher precision."""
 
+import bisect
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -135,12 +136,27 @@ class _Search:
         if not candidate.core.intersection(order[enough:]):
             raise _refusal(candidate, failed, "repair would leave nothing lowered")
         if failed.distance(shop.tolerance, slices=False) <= _FRAGILE and failed.distance(shop.tolerance) <= 2:
-            # Only a few fragile rows failed, narrowly. Any change rounds them anew, so a pass may be luck,
-            # and other inputs have fragile rows of their own. What helps them all is half the error.
-            halved = next(count for count, rest in enumerate(left) if rest <= left[0] / 4)
-            if halved > enough and candidate.core.intersection(order[halved:]):
-                enough = halved
+            enough = self._halving(order, enough, margin)
         return frozenset(order[enough:])
+
+    def _halving(self, order: list[str], passing: int, margin: float) -> int:
+        """How many to lift where only a few fragile rows failed, and narrowly.
+
+        Any change rounds those rows anew, so a pass may be luck, and other inputs have fragile rows of their
+        own. What helps them all is half the overall error, if something can stay lowered at that.
+        """
+        candidate, tolerance = self.candidate, self.candidate.shop.tolerance
+        goal = self.check(frozenset(order), margin)[-1].distance(tolerance, slices=False) / 2
+
+        def reached(count: int) -> bool:
+            candidate.shop.progress(f"repairing {candidate}: halving the error, with {count} nodes lifted")
+            verdict = self.check(frozenset(order[count:]), margin)[-1]
+            return verdict.holds(tolerance, margin) and verdict.distance(tolerance, slices=False) <= goal
+
+        if reached(passing):
+            return passing
+        count = bisect.bisect_left(range(len(order)), True, passing + 1, key=reached)
+        return count if candidate.core.intersection(order[count:]) else passing
 
     def _ranked(self, units: Units, failed: Verdict) -> tuple[dict[str, float], list[str]]:
         """Each unit's harm, and the order to lift them in. A later round measures again only if it must."""
