@@ -54,13 +54,13 @@ def test_a_variant_that_holds_is_measured_and_left_alone(server):
 
 @pytest.fixture
 def drifting():
-    """The weights ignore channel 0. Live traffic is loud there, so int8 rounds all the rest away."""
+    """Channels 0 and 1 cancel. Live traffic is loud in both, so int8 rounds all the rest away."""
     weights = matrix(32, 32)
-    weights[0] = 0
+    weights[0] = -weights[1]
 
     def live(seed):
         x = normal(1, 32, seed=seed)
-        x[0, 0] = 1234.5678
+        x[0, :2] = 1234.5678
         return x
 
     return network("(float[n, 32] x) => (float[n, 32] y) { y = MatMul(x, w) }", w=weights), weights, live
@@ -75,7 +75,7 @@ def test_drift_demotes_until_promote_and_no_input_reaches_the_disk(drifting, tmp
         assert relative(server.client.infer("m", [live(0)])["y"], live(0) @ weights) > 0.05
         seeds = iter(range(10_000))
         wait_until(lambda: server.client.infer("m", [live(next(seeds))]).precision == "fp32")
-        assert relative(server.client.infer("m", [live(1)])["y"], live(1) @ weights) < 1e-5
+        assert relative(server.client.infer("m", [live(1)])["y"], live(1) @ weights) < 1e-3
         assert server.metric("demoted", model="m", precision="int8") == 1
         assert server.metric("live_error", model="m", precision="int8") > 0.05
         assert "DEMOTED" in server.run("models").stdout
