@@ -177,10 +177,8 @@ class Loader:
             self._drop_lone_twin(version)
 
     def _record_failure(self, slot: Slot, cause: Exception, started: float, future: Future[Variant]) -> None:
-        known = isinstance(cause, NarrowcastError)
-        error = (type(cause) if isinstance(cause, NarrowcastError) else NarrowcastError)(
-            f"{slot} cannot serve: {cause}"
-        )
+        known = cause if isinstance(cause, NarrowcastError) else None
+        error = (type(known) if known else NarrowcastError)(f"{slot} cannot serve: {cause}")
         with self._lock:
             slot.loading, slot.weight_bytes = None, 0
             self._resident.discard(slot)

@@ -8,7 +8,7 @@ from narrowcast.precision.recipe import PRECISIONS
 from narrowcast.registry import rollout
 from narrowcast.registry.catalog import Catalog, split_name
 from narrowcast.registry.loader import Need
-from narrowcast.registry.models import Model, Slot, State, Version
+from narrowcast.registry.models import Model, State, Version
 from narrowcast.serving.binding import outer_signature
 from narrowcast.serving.options import ServingOptions
 from narrowcast.tensors import Signature
@@ -89,7 +89,7 @@ class Views:
                 status |= build.report.model_dump(mode="json") | {
                     "error": build.report.error,
                     "default": precision == offered[0],
-                    "live_error": _live_error(slot),
+                    "live_error": slot.metrics.live_error if slot and pool else None,
                     "twin_bytes": 0 if precision == "fp32" else twin_bytes,
                 }
             elif outcome and outcome.refusal:
@@ -130,8 +130,3 @@ def _status(model: Model, version: Version, precision: str) -> dict[str, Any]:
 
 def _damaged(number: int, reason: str) -> dict[str, Any]:
     return {"version": number, "variants": [{"state": State.FAILED, "reason": f"damaged: {reason}"}]}
-
-
-def _live_error(slot: Slot | None) -> float | None:
-    variant = slot.variant if slot else None
-    return variant.backing.drift.live_error if variant and variant.backing else None

@@ -56,7 +56,6 @@ class DriftWatch:
         quiet_for: Callable[[], float],
         demote: Callable[[float], None],
     ) -> None:
-        self.live_error: float | None = None
         self._tolerance, self._share, self._metrics = tolerance, share, metrics
         self._run_on_fp32, self._quiet_for, self._demote = run_on_fp32, quiet_for, demote
         self._recent: deque[tuple[Tensors, Layout, Tensors]] = deque(maxlen=_WINDOW)
@@ -100,11 +99,10 @@ class DriftWatch:
     def _record(self, error: float) -> None:
         self._errors.append(error)
         errors = list(self._errors)
-        self.live_error = math.sqrt(sum(each * each for each in errors) / len(errors))
-        self._metrics.live_error = self.live_error
+        self._metrics.live_error = overall = math.sqrt(sum(each * each for each in errors) / len(errors))
         self._metrics.replays += 1
         if len(errors) >= _EVIDENCE and self._suspect():
-            self._demote(self.live_error)
+            self._demote(overall)
             self.forget()
 
     def _suspect(self) -> bool:
