@@ -77,10 +77,18 @@ def test_a_client_that_vanishes_mid_upload_leaves_nothing():
 
 def test_uploads_of_one_name_at_once_each_get_a_version(server):
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda k: server.upload("race", scaled(k)), (12, 13, 14, 14)))
-    assert sorted({result.version for result in results}) == [1, 2, 3]
-    assert [factor(server, "race", result.version) for result in results] == [12, 13, 14, 14]
+        results = list(pool.map(lambda k: server.upload("race", scaled(k)), (12, 13, 14)))
+    assert sorted(result.version for result in results) == [1, 2, 3]
+    assert [factor(server, "race", result.version) for result in results] == [12, 13, 14]
     assert server.client.infer("race", ONES).model_version == 3
+
+
+def test_one_upload_made_three_times_at_once_gets_one_version(server):
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda k: server.upload("repeat", scaled(k)), (15, 15, 15)))
+    assert [result.version for result in results] == [1, 1, 1]
+    assert factor(server, "repeat", 1) == 15
+    assert server.upload("repeat", scaled(16)).version == 2
 
 
 def test_a_full_disk_fails_the_upload_and_nothing_else(tmp_path):
