@@ -1,6 +1,7 @@
 """This process's memory: how much there is, and how the allocator holds it."""
 
 import ctypes
+import gc
 import os
 import platform
 from pathlib import Path
@@ -25,6 +26,12 @@ def keep_large_buffers() -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         # Each arena keeps its own spare buffers, and the GIL leaves little contention to spread.
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def drop_garbage() -> None:
+    """Graphs are full of cycles, and the collector counts their objects, not their weights."""
+    gc.collect()
+    return_free_memory()
 
 
 def return_free_memory() -> None:

@@ -23,7 +23,9 @@ on_both = pytest.mark.parametrize("engine", ENGINES)
 
 
 class Case:
-    def __init__(self, folder, model, samples, *, engine=ENGINES[0], generated=False, saturates=None):
+    def __init__(
+        self, folder, model, samples, *, engine=ENGINES[0], generated=False, saturates=None, rotate=False
+    ):
         self.folder, self.engine, self.device = folder, engine, CpuDevice(1)
         if saturates is not None:
             self.device.saturates_int8 = saturates
@@ -32,7 +34,7 @@ class Case:
         self.prepared = prepare(ir.from_proto(model))
         feeds = [{"x": row[None]} for row in samples]
         self.quantizer = Quantizer(
-            self.prepared, feeds, generated=generated, device=self.device, engine=engine
+            self.prepared, feeds, generated=generated, device=self.device, engine=engine, rotate=rotate
         )
 
     def model(self, nodes=None):
@@ -260,6 +262,42 @@ def test_what_cannot_be_quantized_is_skipped_with_a_reason(tmp_path):
     causes = ("constant", "already", "finite", "transposed", "fp32")
     assert not quantizer.nodes
     assert all(cause in reason for cause, reason in zip(causes, quantizer.skipped.values(), strict=True))
+
+
+def wide_product(shape="n"):
+    text = f"(float[{shape},256] x) => (float[{shape},256] y) {{ y = MatMul(x, a) }}"
+    return network(text, a=matrix(256, 256))
+
+
+def spiky(*shape, seed=0):
+    """Each row has a large value in a channel of its own, so no smoothing can help."""
+    x = normal(*shape, 256, seed=seed)
+    return np.where(x == x.max(axis=-1, keepdims=True, initial=0), 8 * x, x)
+
+
+@on_both
+def test_rotation_evens_out_rows_that_smoothing_cannot(tmp_path, engine):
+    samples, x = spiky(16, 8), spiky(3, 5, seed=1)
+    plain, rotated = (
+        Case(tmp_path, wide_product("n,t"), samples, engine=engine, rotate=on) for on in (False, True)
+    )
+    assert rotated.error(x) < 0.7 * plain.error(x)
+    predictor, loud = rotated.load(), x * np.float32([300, np.nan, 1])[:, None, None]
+    assert "int8" in predictor.execution().precisions.values()
+    together = predictor.run({"x": loud})["y"]
+    np.testing.assert_array_equal(together[2], predictor.run({"x": x})["y"][2])
+    assert np.isnan(together[1]).all()
+
+
+def test_rotated_rows_may_be_empty_or_alone(tmp_path):
+    case = Case(tmp_path, wide_product("n,t"), spiky(16, 8), rotate=True)
+    assert case.ops().count("MatMul") == 2
+    assert case.run(spiky(2, 0)).shape == (2, 0, 256)
+    assert case.error(spiky(1, 1, seed=1)) < 0.02
+
+
+def test_rows_that_are_even_are_not_rotated(tmp_path):
+    assert Case(tmp_path, wide_product(), normal(128, 256), rotate=True).ops().count("MatMul") == 1
 
 
 # Convolutions

@@ -92,3 +92,33 @@ def test_a_black_listed_batch_norm_is_not_folded(tmp_path):
         h = Gemm(x, w)  y = BatchNormalization(h, scale, shift, mean, var) }"""
     result = convert(tmp_path, network(text, w=matrix(4, 4), **NORM), black_list="batch_norm")
     assert result.reasons("BatchNormalization") == ["on the recipe's black list"]
+
+
+TOKENWISE = """h = MatMul(x, a)  r = Add(h, x)  m = ReduceMean(r, last)  c = Sub(r, m)  p = Add(c, places)
+    n = LayerNormalization(p, gain)  g = MatMul(n, a)  t = Tanh(g)"""
+
+
+def tokens_multiplied(body, index, outputs="float[n,8] y"):
+    """How many tokens each product computes, once the answers are known to be the same."""
+    weights = {"a": matrix(8, 8), "gain": normal(8), "places": normal(5, 8), "last": np.array([-1])}
+    text = f"(float[n,5,8] x) => ({outputs}) {{ {body}  y = Gather<axis = 1>(t, index) }}"
+    model = network(text, index=np.array(index), mixer=matrix(5, 5), **weights)
+    prepared(model, {"x": normal(3, 5, 8)})
+    return [n.outputs[0].shape[1] for n in prepare(ir.from_proto(model)).graph if n.op_type == "MatMul"]
+
+
+@pytest.mark.parametrize(("index", "tokens"), [(0, [1, 1]), (-1, [1, 1]), (2, [5, 5])])
+def test_only_the_token_that_is_read_is_computed(index, tokens):
+    assert tokens_multiplied(TOKENWISE, index) == tokens
+
+
+@pytest.mark.parametrize(
+    "mixing", ["MatMul(mixer, h)", "Softmax<axis = 1>(h)", "LayerNormalization<axis = 1>(h, places)"]
+)
+def test_tokens_that_are_mixed_are_all_computed(mixing):
+    tokens = tokens_multiplied(f"h = MatMul(x, a)  s = {mixing}  t = MatMul(s, a)", 0)
+    assert (tokens[0], tokens[-1]) == (5, 1)
+
+
+def test_tokens_that_another_output_needs_are_all_computed():
+    assert tokens_multiplied(TOKENWISE, 0, "float[n,8] y, float[n,5,8] c") == [5, 1]

@@ -19,6 +19,7 @@ from narrowcast.precision.samples import Samples
 from narrowcast.precision.search import find_variant
 from tests.networks import dense, matrix, network, normal, relative
 from tests.precision.converting import BF16, FP16, FP32, Converted, convert, evaluate, save, worst_error
+from tests.precision.test_int8 import spiky, wide_product
 from tests.precision.traps import TRAPS, X, model_of
 
 
@@ -259,6 +260,17 @@ def test_a_node_lifted_from_int8_goes_to_16_bits(tmp_path):
     assert report.error < 0.025
 
 
+def test_rows_are_rotated_only_where_plain_int8_does_not_hold(tmp_path):
+    feeds = {"x": spiky(128)}
+    loose = convert(tmp_path, wide_product(), feeds, precision="int8", tolerance=0.1).report
+    tight = convert(tmp_path, wide_product(), feeds, precision="int8", tolerance=loose.error).report
+    assert [any("rows are rotated before" in note for note in r.notes) for r in (loose, tight)] == [
+        False,
+        True,
+    ]
+    assert tight.lowered_share == 1 and tight.error < 0.7 * loose.error
+
+
 def test_an_engine_that_answers_wrongly_is_passed_over(tmp_path):
     device = Paced(lambda graph: 0, spoil=lambda graph: 1.5 if graph.plan.engine == "openvino" else 1)
     report = variant(tmp_path, tower(2), X, "bf16", device)[1]
@@ -294,7 +306,7 @@ def test_norms_and_attention_are_lowered_only_where_that_is_faster(fused, tmp_pa
         return set(Converted(onnx.load(graph.path), None).types("Softmax"))
 
     sizes = {"vocabulary": 100, "tokens": 32}
-    model, feeds = bert_base(layers=1, width=96, heads=2, **sizes), bert_base_inputs(8, **sizes)
+    model, feeds = bert_base(layers=2, width=96, heads=2, **sizes), bert_base_inputs(8, **sizes)
     device = Paced(lambda graph: 0 if (softmax(graph) == {BF16}) == fused else 8)
     graph, report = variant(tmp_path, model, feeds, "bf16", device)
     assert softmax(graph) == {BF16 if fused else FP32}

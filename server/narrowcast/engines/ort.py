@@ -117,11 +117,14 @@ def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor
     return [SessionPredictor(session, execution) for _ in range(count)]
 
 
-def reference(path: Path) -> Predictor:
-    """The model as it is, on the CPU: what every variant is measured against."""
-    plan = RunPlan(engine=ENGINE)
+def reference(path: Path, *, tapped: bool = False) -> Predictor:
+    """The model as it is, on the CPU: what every variant is measured against.
+
+    A `tapped` model runs node by node in the file's order, or each tensor would wait for its tap to run last.
+    """
+    plan = RunPlan(engine=ENGINE, optimize=not tapped)
     try:
-        return cpu_predictors(Graph(path, plan), usable_cores())[0]
+        return _reference(Graph(path, plan))
     except Refused as refusal:
         if "Could not find an implementation" not in str(refusal):
             raise
@@ -131,8 +134,14 @@ def reference(path: Path) -> Predictor:
     from narrowcast.graph.files import load_model
 
     with tempfile.TemporaryDirectory() as folder:
-        graph = stage(load_model(path), CpuDevice(), plan, Path(folder))
-        return SessionPredictor(open_session(graph, session_options(plan, usable_cores())))
+        return _reference(stage(load_model(path), CpuDevice(), plan, Path(folder)))
+
+
+def _reference(graph: Graph) -> Predictor:
+    options = session_options(graph.plan, usable_cores())
+    if not graph.plan.optimize:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    return SessionPredictor(open_session(graph, options))
 
 
 def _to_array(value: Any) -> Array:

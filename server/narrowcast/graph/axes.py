@@ -15,7 +15,7 @@ def _ops(names: str, domain: str = "") -> frozenset[str]:
     return frozenset(f"{domain}.{name}" if domain else name for name in names.split())
 
 
-_ELEMENTWISE = _ops("""
+ELEMENTWISE = _ops("""
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
     CastLike Ceil Celu Clip Cos Cosh DequantizeLinear Div Elu Equal Erf Exp Floor Gelu Greater
     GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min
@@ -77,7 +77,7 @@ def worked_axes(
         values = node.attributes.get_ints(name) if given is None else given.flat
         return None if values is None else [int(value) for value in values]
 
-    if op in _ELEMENTWISE or op in _EVIDENT:
+    if op in ELEMENTWISE or op in _EVIDENT:
         return ()
     if op in _BATCH_FIRST:
         return every if op.startswith("ai.onnx.ml") and rank == 1 and "Encoder" not in op else every[1:]

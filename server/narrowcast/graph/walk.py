@@ -88,6 +88,16 @@ def inlined(model: ir.Model) -> ir.Model:
     return model
 
 
+def add_tap(graph: ir.Graph, op: str, value: ir.Value, name: str, **attributes: int) -> ir.Value:
+    """Adds a node that reads `value`, right after its producer, so that the value can be freed as early."""
+    node = ir.node(op, [value], attributes, outputs=[ir.Value(name=name)])
+    if (producer := value.producer()) is not None:
+        graph.insert_after(producer, node)
+    else:
+        graph.append(node)
+    return node.outputs[0]
+
+
 def op_name(node: ir.Node) -> str:
     """The op type, after its domain unless that is the standard one."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type

@@ -27,6 +27,7 @@ class Candidate:
     prior: Mapping[str, float] = {}  # each unit's own error, where that is known without a trial
     notes: tuple[str, ...] = ()
     style = ""  # tells apart two candidates of one precision and engine
+    may_rotate = False  # that mends it more cheaply than lifting nodes would, so it is not repaired
 
     def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:
         self.shop, self.model = shop, model or shop.model

@@ -8,7 +8,8 @@ from narrowcast.precision.repair import Fit, OverTolerance, fit
 from narrowcast.precision.slots import HALVES, Half
 from narrowcast.precision.workshop import Workshop
 
-_OVER_FP32 = 1.1  # `auto` leaves fp32 only for this much more speed
+_OVER_UPLOAD = 1.05  # `auto` leaves the upload as it is for less gain than this...
+_OVER_FP32 = 1.1  # ...and leaves fp32 only for this much more
 _TOO_QUICK = 50e-6  # seconds for one inference
 _OVER_RIVAL = 1.03  # and a later candidate must beat an earlier one by more than timing noise
 
@@ -45,9 +46,10 @@ class Contest:
             self.results.append("no other precision: fp32 takes less time than a request's own overhead")
             return
         if device.present:
-            self._bar = _OVER_FP32
+            self._bar = _OVER_UPLOAD
             for candidate in self._lineup.other_fp32():
                 self._enter(candidate)
+            self._bar = _OVER_FP32 * (self.speedup or 1)
             for engine in native_engines(device, "tf32"):
                 self._enter(Candidate(self._shop, "tf32", engine))
         for half in native_halves(device):
@@ -77,14 +79,22 @@ class Contest:
             self._enter(entered[0], must_load=False)  # repair may find the nodes that no engine loads
 
     def _int8(self) -> None:
+        if self._int8_round(rotate=False):
+            self._int8_round(rotate=True)
+
+    def _int8_round(self, *, rotate: bool) -> bool:
+        """Returns whether a candidate failed that rotation may mend."""
         try:
-            candidates = self._lineup.int8()
+            candidates = self._lineup.int8(rotate=rotate)
         except Refused as refusal:
-            return self._refuse("int8", refusal)
+            self._refuse("int8", refusal)
+            return False
+        refusals = len(self.refusals)
         # Repair only slows a candidate, so once the most promising is done, the others may need no try.
         promise = {candidate: self._promise(candidate) for candidate in candidates}
         for candidate in sorted(candidates, key=lambda one: -(promise[one] or 0)):
             self._enter(candidate, promise[candidate])
+        return candidates[0].may_rotate and len(self.refusals) > refusals
 
     def _enter(self, candidate: Candidate, promise: float | None = None, *, must_load: bool = True) -> None:
         shop = self._shop

@@ -19,6 +19,7 @@ from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.staging import stage
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import save_model
+from narrowcast.memory import return_free_memory
 from narrowcast.precision.evidence import Row, as_arrays
 from narrowcast.precision.verdict import Tally, Verdict
 from narrowcast.tensors import Tensors
@@ -68,6 +69,7 @@ class Lab:
         """Over the upload on the device's fp32 engine. Timed in turns, so that other load slows both."""
         predictor = self._load(draft, self._timed_on).predictor
         ratios: list[float] = []
+        return_free_memory()
         with closing(self._fp32(self._timed_on)) as fp32:
             fp32.run(rows[0].feeds)
             predictor.run(_typed(rows[0].feeds, draft))
@@ -100,6 +102,7 @@ class Lab:
             self._loaded = None
             loaded.predictor.close()
             shutil.rmtree(loaded.graph.path.parent)
+        return_free_memory()  # the next runtime would not reuse what the last one freed
 
     def _load(self, draft: Draft, device: Device | None = None) -> "_Loaded":
         """With no `device`, it may stay where it is."""

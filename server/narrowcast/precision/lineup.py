@@ -7,8 +7,10 @@ import onnx_ir as ir
 
 from narrowcast.engines.base import Device
 from narrowcast.errors import Refused
+from narrowcast.memory import drop_garbage
 from narrowcast.precision.candidates import Candidate, HalfCandidate
 from narrowcast.precision.cost import node_costs
+from narrowcast.precision.drop_unread_tokens import drops_tokens
 from narrowcast.precision.int8 import Quantizer
 from narrowcast.precision.observe import louder_overflows, observe
 from narrowcast.precision.op_lists import OpLists
@@ -40,10 +42,10 @@ class Lineup:
         self._ready: dict[Half, tuple[ir.Model, dict[str, tuple[float, float]]]] = {}
 
     def other_fp32(self) -> list[Candidate]:
-        """fp32 on the engines that the device keeps for lower precisions."""
+        """On the engines kept for lower precisions, and on the usual one too if the graph now does less."""
         device = self._shop.device
         offered = (engine for one in ("fp32", "int8", *HALVES) for engine in native_engines(device, one))
-        usual = device.engines("fp32")[0]
+        usual = None if drops_tokens(self._shop.model) else device.engines("fp32")[0]
         return [Candidate(self._shop, "fp32", engine) for engine in dict.fromkeys(offered) if engine != usual]
 
     def half(self, half: Half, engine: str) -> list[HalfCandidate]:
@@ -58,7 +60,7 @@ class Lineup:
                     styles.append(fused)
         return self._styles[half, engine]
 
-    def int8(self) -> list[Candidate]:
+    def int8(self, *, rotate: bool) -> list[Int8Candidate]:
         """On each engine, and mixed with a 16-bit type on that type's best engine. Refused with the cause.
 
         Both 16-bit styles are mixed in: fp32 norms are slower, but leave more of the tolerance for int8.
@@ -69,12 +71,17 @@ class Lineup:
         for half in native_halves(device)[:1] if device.present else ():
             if (engine := device.engines(half.precision)[0]) in engines:
                 rests = self.half(half, engine)
-        shop.progress("calibrating int8")
+        shop.lab.unload()
+        drop_garbage()
+        shop.progress("calibrating int8" + " with rotated rows" * rotate)
         model = rests[0].model if rests else shop.model  # at the opset that a mixture needs
         feeds = shop.evidence.calibration
-        quantizer = Quantizer(model, feeds, generated=shop.generated, device=device, engine=engines[0])
+        quantizer = Quantizer(
+            model, feeds, generated=shop.generated, device=device, engine=engines[0], rotate=rotate
+        )
+        drop_garbage()
         shapes = observe(quantizer.model, feeds, shop.scratch).shapes
-        candidates: list[Candidate] = []
+        candidates = []
         for engine in engines:
             for rest in (None, *(rest for rest in rests if rest.plan.engine == engine)):
                 candidates.append(Int8Candidate(shop, quantizer.for_engine(engine), engine, shapes, rest))

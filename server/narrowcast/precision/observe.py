@@ -15,6 +15,7 @@ import onnx_ir as ir
 from narrowcast.engines.ort import reference
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import save_model
+from narrowcast.graph.walk import add_tap
 from narrowcast.precision.branches import conditions
 from narrowcast.precision.edits import Names, is_fp32
 from narrowcast.tensors import Tensors
@@ -40,9 +41,7 @@ def observe(model: ir.Model, feeds: Sequence[Tensors], scratch: Path, *, peaks: 
     values += filter(is_fp32, graph.inputs)
 
     def add(op: str, value: ir.Value, **attributes: int) -> ir.Value:
-        node = ir.node(op, [value], attributes, outputs=[ir.Value(name=names.fresh("tap"))])
-        graph.append(node)
-        return node.outputs[0]
+        return add_tap(graph, op, value, names.fresh("tap"), **attributes)
 
     shape_taps = {str(value.name): add("Shape", value) for value in values}
     peak_taps = {str(v.name): add("ReduceMax", add("Abs", v), keepdims=0) for v in values if peaks}
@@ -52,7 +51,7 @@ def observe(model: ir.Model, feeds: Sequence[Tensors], scratch: Path, *, peaks: 
     with TemporaryDirectory(dir=scratch) as folder:
         save_model(model, Path(folder, "tapped.onnx"))
         try:
-            with closing(reference(Path(folder, "tapped.onnx"))) as predictor:
+            with closing(reference(Path(folder, "tapped.onnx"), tapped=True)) as predictor:
                 for feed in feeds if peaks or switches else feeds[:1]:
                     with suppress(InvalidInput):
                         taps = predictor.run(feed)

@@ -7,6 +7,7 @@ from onnx_ir.passes import common as passes
 
 from narrowcast.graph.walk import inline_functions
 from narrowcast.precision.drop_no_ops import drop_no_ops
+from narrowcast.precision.drop_unread_tokens import drop_unread_tokens
 from narrowcast.precision.edits import make_names_unique
 from narrowcast.precision.fold_batch_norm import fold_batch_norm
 from narrowcast.precision.fold_constants import fold_constants
@@ -20,7 +21,8 @@ def prepare(
 
     It has no local functions, its constants are initializers, its node and value names are unique over
     all scopes, and its values have the types and shapes that can be inferred. With `optimize`, constants,
-    BatchNormalization and inference-time Dropout are folded away, but for norms to `keep`.
+    BatchNormalization and inference-time Dropout are folded away, but for norms to `keep`, and tokens that
+    nothing reads are dropped early.
     """
     model = model.clone()
     inline_functions(model)
@@ -34,5 +36,6 @@ def prepare(
     if optimize:
         drop_no_ops(model)
         fold_batch_norm(model, keep)
+        drop_unread_tokens(model)
     passes.RemoveUnusedNodesPass()(model)
     return model

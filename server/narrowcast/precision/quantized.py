@@ -14,6 +14,8 @@ from narrowcast.precision.placement import UNREACHED, Placement, kept_by_recipe
 from narrowcast.precision.report import KeptNode
 from narrowcast.precision.workshop import Workshop
 
+_WORTH_ROTATING = 0.25  # of the arithmetic
+
 
 class Int8Candidate(Candidate):
     """With `rest`, other nodes are lowered as that candidate would, but for those that its repair lifted."""
@@ -42,6 +44,10 @@ class Int8Candidate(Candidate):
         self.costs = node_costs(self.model, shapes)
         if rest is not None:
             self.mixture, self.style, self.notes = f"int8+{rest.precision}", rest.style, rest.notes
+        if quantizer.rotates:
+            self.style += ", rotated"
+            self.notes += ("rows are rotated before they are rounded, since plain int8 did not hold",)
+        self.may_rotate = not quantizer.rotates and self.share(quantizer.rotatable & free) > _WORTH_ROTATING
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         model, narrow = self._mix(units)

@@ -52,6 +52,8 @@ def fit(candidate: Candidate) -> Fit:
         # The search goes by the judges that can fail. A device that hides the rounding joins once it has.
         return _fit(candidate, emulation or judges, judges)
     except Refused:
+        if candidate.may_rotate:
+            raise
         shop, units = candidate.shop, frozenset(candidate.units)
         for rows in (shop.evidence.search, shop.evidence.held_out):
             verdicts = []
@@ -110,6 +112,8 @@ class _Search:
         candidate, shop = self.candidate, self.candidate.shop
         if not units:
             raise _refusal(candidate, failed, "there is no node to lift")
+        if candidate.may_rotate:
+            raise _refusal(candidate, failed, "that is before its rows are rotated")
         floor = self.check(frozenset(), margin)[-1]
         if not floor.holds(shop.tolerance, margin):
             draws = any(node.op_type.startswith(_RANDOM) for node in candidate.model.graph.all_nodes())

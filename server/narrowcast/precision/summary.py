@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from narrowcast.engines.base import Execution
 from narrowcast.graph.files import weight_bytes
+from narrowcast.precision.drop_unread_tokens import drops_tokens
 from narrowcast.precision.evidence import FEW
 from narrowcast.precision.placement import matches
 from narrowcast.precision.repair import Fit
@@ -52,6 +53,8 @@ def _on_the_graph(found: Fit, lowered: dict[str, str], widened: bool) -> Iterato
         yield "the recipe's lists keep every node in fp32"
     elif candidate.precision != "fp32" and widened:
         yield f"on this {shop.device.name}, {candidate.plan.engine} widens {candidate.mixture} to fp32 again"
+    if drops_tokens(shop.model):
+        yield "the last nodes compute only the token that the outputs read"
     if candidate.mixture != candidate.precision:
         yield f"{candidate.mixture}, with {candidate.share(found.units):.0%} of the arithmetic in int8"
     if lifted := len(candidate.units) - len(found.units):

@@ -18,7 +18,7 @@ from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.files import load_model, save_model
 from narrowcast.graph.rows import BATCH, BATCH_SIZES, Coupled, RowTracker, request_values
-from narrowcast.graph.walk import inline_functions
+from narrowcast.graph.walk import add_tap, inline_functions
 from narrowcast.precision.compare import relative_error
 from narrowcast.precision.samples import Samples
 from narrowcast.tensors import Array, Signature, Tensors
@@ -83,15 +83,14 @@ def _prove(model: ir.Model, rows: list[Tensors]) -> None:
             copy.shape = None  # a shape left by a trace must not be folded into the answer
         is_tensor = isinstance(facts.type(value), ir.TensorType | None)
         if value.name and is_tensor and (value in held or value in sized):
-            node = ir.node("Shape" if value in held else "Identity", [copy])
-            node.outputs[0].name = watched[value] = f"narrowcast.probe.{len(watched)}"
-            probe.graph.append(node)
-            probe.graph.outputs.append(node.outputs[0])
+            watched[value] = f"narrowcast.probe.{len(watched)}"
+            op = "Shape" if value in held else "Identity"
+            probe.graph.outputs.append(add_tap(probe.graph, op, copy, watched[value]))
     probe.opset_imports.setdefault("", 13)
 
     with TemporaryDirectory(prefix="narrowcast-") as folder:
         save_model(probe, path := Path(folder, "model.onnx"))
-        predictor = reference(path)
+        predictor = reference(path, tapped=True)
 
         def run(feeds: Tensors) -> Tensors:
             return {name: array for name, array in predictor.run(feeds).items() if name in names}

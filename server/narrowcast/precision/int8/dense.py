@@ -1,12 +1,12 @@
 """MatMul and Gemm in int8, with one scale for each input row, found as the model runs.
 
-    x -> smooth -> / scale(x) -> Q -> DQ -> MatMul(DQ(weights)) -> * scale(x) -> + bias
+    x -> smooth -> rotate -> / scale(x) -> Q -> DQ -> MatMul(DQ(weights)) -> * scale(x) -> + bias
 
 No row affects another. Products of the same input, such as attention's Q, K and V, share its codes.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from narrowcast.precision.compare import relative_error
 from narrowcast.precision.edits import constant, op_of
 from narrowcast.precision.int8.layers import Layer, readers, required, sole_reader
 from narrowcast.precision.int8.observe import Observations, split_rows
+from narrowcast.precision.int8.rotation import can_rotate, write_rotation
 from narrowcast.precision.int8.rounding import Rounder
 from narrowcast.precision.int8.smoothing import (
     LEAST_SCALE,
@@ -43,12 +44,17 @@ class Product:
 
 
 def plan_products(
-    layers: Sequence[Layer], seen: Observations, rounder: Rounder, *, symmetric: bool, generated: bool
+    groups: Iterable[list[Layer]],
+    seen: Observations,
+    rounder: Rounder,
+    *,
+    symmetric: bool,
+    generated: bool,
+    rotate: bool,
 ) -> Iterator[Product]:
-    by_source: dict[ir.Value, list[Layer]] = defaultdict(list)
-    for layer in layers:
-        by_source[layer.source].append(layer)
-    for source, group in by_source.items():
+    """The products of each group read the same rows."""
+    for group in groups:
+        source = group[0].source
         rows, trial = split_rows(seen.take_rows(group[0]))
         form, matrices = RowFormat(), [layer.matrices() for layer in group]
         shared = any(layer.shared for layer in group)
@@ -56,7 +62,10 @@ def plan_products(
             # Centring gains too little to be worth a pass of its own.
             centred = _folding_slots(source, [layer.node for layer in group], group[0].width)[1] is not None
             partners = rounder.partners(group[0])
-            form = choose_format(rows, matrices, partners, centred=centred, symmetric=symmetric)
+            may_rotate = rotate and can_rotate(group)
+            form = choose_format(
+                rows, matrices, partners, centred=centred, symmetric=symmetric, may_rotate=may_rotate
+            )
         if shared or generated or not len(rows):
             form = expecting_outliers(form, matrices)
         rows, rounded = evened(form.smooth(rows)), form.rounded(form.smooth(trial))
@@ -78,7 +87,9 @@ def write_products(writer: Writer, products: Collection[Product], *, symmetric: 
     for group in groups.values():
         nodes = [writer.nodes[product.name] for product in group]
         form = group[0].rows
-        rows = _smooth(writer, nodes, form)
+        rows = _level(writer, nodes, form)
+        if form.rotated:
+            rows = write_rotation(writer, nodes[0], rows, len(group[0].codes))
         scale = _row_scale(writer, nodes[0], rows, form.zero)
         zero = np.int8(0) if symmetric else np.uint8(form.zero)
         scaled = writer.add(nodes[0], "Mul", [rows, writer.add(nodes[0], "Reciprocal", [scale])])
@@ -97,7 +108,7 @@ def _row_scale(writer: Writer, node: ir.Node, rows: ir.Value, zero: int) -> ir.V
     return writer.add(node, "Add", [scale, taint])
 
 
-def _smooth(writer: Writer, nodes: list[ir.Node], form: RowFormat) -> ir.Value:
+def _level(writer: Writer, nodes: list[ir.Node], form: RowFormat) -> ir.Value:
     rows = required(nodes[0], 0)
     if form.spread is None:
         return rows
@@ -105,7 +116,7 @@ def _smooth(writer: Writer, nodes: list[ir.Node], form: RowFormat) -> ir.Value:
     if gain:
         _set(writer, gain, _array(gain) / form.spread)
         if shift:
-            _set(writer, shift, form.smooth(_array(shift)))
+            _set(writer, shift, form.level(_array(shift)))
         return rows
     if form.centre is not None:
         rows = writer.add(nodes[0], "Sub", [rows, form.centre])

@@ -1,7 +1,8 @@
 """Finds the nodes that can run in int8, and sees each as a product of input rows and a weight matrix."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -117,6 +118,13 @@ def find_layers(model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
     for layer in layers:
         layer.shared = counts[layer.node.inputs[1]] > 1
     return layers, skipped
+
+
+def by_input(layers: Iterable[Layer]) -> list[list[Layer]]:
+    groups: dict[ir.Value, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        groups[layer.source].append(layer)
+    return list(groups.values())
 
 
 def required(node: ir.Node, position: int) -> ir.Value:

@@ -13,9 +13,10 @@ from narrowcast.precision.inference import raise_opset
 from narrowcast.precision.int8.balance import balance_channels
 from narrowcast.precision.int8.conv import plan_convolutions, write_convolutions
 from narrowcast.precision.int8.dense import plan_products, write_products
-from narrowcast.precision.int8.layers import Layer, find_layers
+from narrowcast.precision.int8.layers import Layer, by_input, find_layers
 from narrowcast.precision.int8.observe import observe
 from narrowcast.precision.int8.regions import data_inputs, region, result_of
+from narrowcast.precision.int8.rotation import can_rotate
 from narrowcast.precision.int8.rounding import Rounder
 from narrowcast.precision.int8.writer import Writer
 from narrowcast.tensors import Tensors
@@ -28,13 +29,21 @@ class Quantizer:
 
     model: ir.Model  # computes the same in fp32, and is what `apply` starts from
     nodes: tuple[str, ...]  # those that it can quantize
+    rotatable: frozenset[str]  # those that `rotate` may make more exact, and a little slower
     skipped: dict[str, str]  # heavy nodes that it cannot, with the reason
     harm: dict[str, float]  # the relative error of each node's own output, given exact inputs
 
     def __init__(
-        self, model: ir.Model, feeds: Sequence[Tensors], *, generated: bool, device: Device, engine: str
+        self,
+        model: ir.Model,
+        feeds: Sequence[Tensors],
+        *,
+        generated: bool,
+        device: Device,
+        engine: str,
+        rotate: bool = False,
     ) -> None:
-        self._engine = engine
+        self._engine, self.rotates = engine, rotate
         self._symmetric = engine not in (ONNXRUNTIME, OPENVINO)  # TensorRT takes no zero point
         self.model = raise_opset(model.clone(), OPSET)
         layers, self.skipped = find_layers(self.model)
@@ -51,9 +60,12 @@ class Quantizer:
         divisors = balance_channels(self.model, convs, seen.ranges)
         self._grids = {name: found.grid(symmetric=self._symmetric) for name, found in seen.ranges.items()}
         rounder = Rounder.for_layers(layers, saturates=device.saturates_int8)
-        products = [layer for layer in layers if not layer.is_conv]
+        groups = by_input(layer for layer in layers if not layer.is_conv)
+        self.rotatable = frozenset(layer.name for group in groups if can_rotate(group) for layer in group)
         self._products = list(
-            plan_products(products, seen, rounder, symmetric=self._symmetric, generated=generated)
+            plan_products(
+                groups, seen, rounder, symmetric=self._symmetric, generated=generated, rotate=rotate
+            )
         )
         self._convolutions = list(plan_convolutions(convs, seen, divisors, self._grids, rounder))
         self.harm = {plan.name: plan.harm for plans in (self._products, self._convolutions) for plan in plans}

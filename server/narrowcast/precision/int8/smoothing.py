@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from narrowcast.precision.int8.rotation import rotate_rows, rotate_weights
 from narrowcast.precision.int8.rounding import steps
 from narrowcast.tensors import Array
 
@@ -21,24 +22,31 @@ _LOUD = 2  # times the median row's length
 # Shares of the noise's power: what is left of the weights' once rounding is compensated, and of all of it
 # where smoothing pays for the pass that it may take.
 _AFTER_COMPENSATION, _WORTH_A_PASS = 0.4, 0.85
-_BEYOND_CHANCE = 0.1  # the latter, where any spread would fit the few rows that there are
+_WORTH_ROTATING = 0.7  # and where rotation pays for its own
+_BEYOND_CHANCE = 0.1  # for smoothing, where any spread would fit the few rows that there are
 _FAINT, _MOST_SPREAD = 1 / 8, 1e4
 
 
 @dataclass(frozen=True, eq=False)
 class RowFormat:
-    """A row x is coded as (x - centre) / spread, over its own scale, plus `zero`."""
+    """A row x is coded as (x - centre) / spread, perhaps rotated, over its own scale, plus `zero`."""
 
     zero: int = MIDDLE
     spread: Array | None = None
     centre: Array | None = None
+    rotated: bool = False
 
     def smooth(self, rows: Array) -> Array:
+        return rotate_rows(self.level(rows)) if self.rotated else self.level(rows)
+
+    def level(self, rows: Array) -> Array:
+        """The part that treats each channel by itself."""
         rows = rows if self.centre is None else rows - self.centre
         return rows if self.spread is None else rows / self.spread
 
     def absorb(self, matrices: Array) -> Array:
-        return matrices if self.spread is None else matrices * self.spread[:, None]
+        matrices = matrices if self.spread is None else matrices * self.spread[:, None]
+        return rotate_weights(matrices) if self.rotated else matrices
 
     def rounded(self, smoothed: Array) -> Array:
         scales = _row_scales(smoothed.min(axis=1), smoothed.max(axis=1), self.zero)[:, None]
@@ -55,7 +63,13 @@ def evened(rows: Array) -> Array:
 
 
 def choose_format(
-    rows: Array, matrices: list[Array], partners: Array | None, *, centred: bool, symmetric: bool
+    rows: Array,
+    matrices: list[Array],
+    partners: Array | None,
+    *,
+    centred: bool,
+    symmetric: bool,
+    may_rotate: bool,
 ) -> RowFormat:
     """The format with the least expected noise in the products of `rows` and each matrix.
 
@@ -69,24 +83,31 @@ def choose_format(
     plain = evened(rows[:_TRIAL_ROWS]).astype(np.float64)
     columns = np.concatenate([one[:, :, :: -(-one.shape[2] // _TRIAL_COLUMNS)] for one in matrices], axis=2)
 
-    def trial(spread: Array | None, centre: Array | None) -> tuple[float, RowFormat]:
-        smoothing = RowFormat(MIDDLE, spread, centre)
+    def trial(smoothing: RowFormat) -> tuple[float, RowFormat]:
         smoothed, weights = smoothing.smooth(plain), smoothing.absorb(columns).astype(np.float64)
         low, high = smoothed.min(axis=1), smoothed.max(axis=1)
         grids = {zero: np.mean(_row_scales(low, high, zero) ** 2) for zero in zeros}
         zero = min(grids, key=grids.__getitem__)
         from_rows = grids[zero] * np.sum(weights**2)
         from_weights = np.sum(steps(weights, partners) ** 2) * np.sum(smoothed**2) / len(smoothed)
-        return float(from_rows + _AFTER_COMPENSATION * from_weights), RowFormat(zero, spread, centre)
+        return float(from_rows + _AFTER_COMPENSATION * from_weights), replace(smoothing, zero=zero)
 
-    # The fourth moment follows a channel's peaks, and is steadier than its maximum.
-    moved = evened(rows if centre is None else rows - centre)
-    sizes = _relative(np.mean(np.square(np.square(_relative(np.abs(moved)))), axis=0) ** 0.25, 0.25)
+    powers = np.square(_relative(np.abs(evened(rows if centre is None else rows - centre))))
     reach = _relative(_reach(matrices), 0.25)
-    spreads = [(sizes**strength / reach ** (1 - strength)).astype(np.float32) for strength in _STRENGTHS]
-    noise, best = min((trial(spread, centre) for spread in spreads), key=lambda pair: pair[0])
-    plain_noise, unsmoothed = trial(None, None)
-    return best if noise < (_BEYOND_CHANCE if few else _WORTH_A_PASS) * plain_noise else unsmoothed
+
+    def best(rotated: bool) -> tuple[float, RowFormat]:
+        # The fourth moment follows a channel's peaks, which rotation removes. A maximum is less steady.
+        sizes = powers.mean(axis=0) ** 0.5 if rotated else np.square(powers).mean(axis=0) ** 0.25
+        spreads = (_relative(sizes, 0.25) ** strength / reach ** (1 - strength) for strength in _STRENGTHS)
+        trials = (trial(RowFormat(MIDDLE, spread.astype(np.float32), centre, rotated)) for spread in spreads)
+        smoothed, unsmoothed = min(trials, key=lambda pair: pair[0]), trial(RowFormat(rotated=rotated))
+        pays = smoothed[0] < (_BEYOND_CHANCE if few else _WORTH_A_PASS) * unsmoothed[0]
+        return smoothed if pays else unsmoothed
+
+    noise, form = best(rotated=False)
+    if may_rotate and (mixed := best(rotated=True))[0] < _WORTH_ROTATING * noise:
+        return mixed[1]
+    return form
 
 
 def expecting_outliers(form: RowFormat, matrices: list[Array]) -> RowFormat:
@@ -94,7 +115,7 @@ def expecting_outliers(form: RowFormat, matrices: list[Array]) -> RowFormat:
 
     It is divided until its weights are half the usual size, which does no harm if it is not.
     """
-    reach = _reach([form.absorb(one) for one in matrices])
+    reach = _reach([replace(form, rotated=False).absorb(one) for one in matrices])
     usual = np.median(reach)
     faint = reach < _FAINT * usual
     if not faint.any():
