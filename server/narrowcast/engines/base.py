@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 
+class Padding(Record):
+    """Places along axis 1 where `mask` is 0, at the ends of a row, which do not change the answer."""
+
+    mask: str
+    inputs: tuple[str, ...]  # those that have that axis, the mask included
+    leading: bool
+    trailing: bool
+    longest: int  # the most places with which this was tried
+
+
 class RunPlan(Record):
     """How to run a graph file. Stored beside it."""
 
@@ -26,6 +36,7 @@ class RunPlan(Record):
     guards: dict[str, str] = {}  # noqa: RUF012
     # The largest magnitude of each integer input that the engine computes with exactly.
     exact_up_to: dict[str, int] = {}  # noqa: RUF012
+    padding: Padding | None = None  # for the CPU to leave out
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from narrowcast.engines.base import Device, Graph, Predictor, RunPlan
 from narrowcast.engines.cores import cpu_flags, cpu_name, usable_cores
 from narrowcast.engines.guarded import guarded
+from narrowcast.engines.unpadded import Unpadded
 from narrowcast.errors import Refused
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 ONNXRUNTIME, OPENVINO = "onnxruntime", "openvino"
 _MODULES = {ONNXRUNTIME: "narrowcast.engines.ort", OPENVINO: "narrowcast.engines.ov"}
 _CORES_PER_SLOT = 8  # past about this many, a second batch uses cores better than a wider first one
+_COARSEST_STEP = 16
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
 
@@ -84,7 +86,11 @@ class CpuDevice(Device):
             raise Refused(f"the CPU has no engine {engine!r}; it has {', '.join(_MODULES)}") from None
         except ImportError as error:
             raise Refused(f"{engine} cannot be imported: {error}") from None
-        return [guarded(one, graph.plan) for one in module.cpu_predictors(graph, threads, count)]
+        predictors = [guarded(one, graph.plan) for one in module.cpu_predictors(graph, threads, count)]
+        if padding := graph.plan.padding:
+            # The more threads there are, the less a few places cost beside another run.
+            return [Unpadded(one, padding, min(2 * threads, _COARSEST_STEP)) for one in predictors]
+        return predictors
 
     @cached_property
     def _openvino_version(self) -> str | None:

@@ -12,12 +12,13 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from narrowcast.engines.base import Device, Graph
+from narrowcast.engines.base import Device, Graph, Padding
 from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import Exhausted, InvalidInput, NarrowcastError, Refused
 from narrowcast.graph.files import load_model
 from narrowcast.graph.signature import read_signature
 from narrowcast.logs import configure_logging
+from narrowcast.memory import drop_garbage
 from narrowcast.precision.generate import generate_samples
 from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples, load_samples
@@ -25,6 +26,7 @@ from narrowcast.precision.search import find_variant
 from narrowcast.registry.build import Build, Order, Outcome, write_warm_up
 from narrowcast.serving.binding import as_declared
 from narrowcast.serving.independence import batching_obstacle, rows_hold
+from narrowcast.serving.padding import find_padding, without_padding
 from narrowcast.tensors import Signature
 
 _log = logging.getLogger("narrowcast.job")
@@ -35,7 +37,7 @@ _FEWEST_ROWS, _MOST_ROWS = 4, 64
 _BATCHES_A_SLICE = 4  # the work, and so the memory, that one run of a very large request takes
 
 
-def _fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str, Outcome]]:
+def fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str, Outcome]]:
     """Stops at the first refusal, since that fails the whole upload."""
     progress("reading the model")
     model = load_model(order.model)
@@ -48,23 +50,36 @@ def _fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str
     else:
         samples = generate_samples(model, signature, order.recipe.shapes)
     del model
+    drop_garbage()
     obstacle = batching_obstacle(order.model, signature, samples)
+    # A GPU gains more from one large run than from several short ones.
+    may_skip = device.name == "cpu" and order.recipe.optimize and order.precisions != ("fp32",)
+    padding = find_padding(order.model, signature, samples) if may_skip and not obstacle else None
 
     for precision in order.precisions:
+        drop_garbage()
         folder = order.folder / precision
         folder.mkdir(parents=True)
         try:
-            graph, report = find_variant(
-                order.model, samples, precision, order.recipe, device, folder, progress
-            )
-            if moved:
-                report = report.model_copy(update={"notes": (moved, *report.notes)})
+            skipped = None if precision == "fp32" else padding  # fp32 is the upload itself
+            seen = without_padding(samples, skipped) if skipped else samples
+            graph, report = find_variant(order.model, seen, precision, order.recipe, device, folder, progress)
+            graph = replace(graph, plan=graph.plan.model_copy(update={"padding": skipped}))
+            notes = filter(None, (moved, skipped and _padding_note(skipped)))
+            report = report.model_copy(update={"notes": (*notes, *report.notes)})
             progress(f"{precision}: trial run")
             typed = signature if order.recipe.keep_io_types else _retyped(signature, graph)
             yield precision, Outcome(build=_try_out(graph, report, typed, samples, obstacle, device, folder))
         except Refused as refusal:
             yield precision, Outcome(refusal=str(refusal))
             return
+
+
+def _padding_note(padding: Padding) -> str:
+    return (
+        f"in rows of up to {padding.longest} places, the padding that {padding.mask!r} marks is skipped, "
+        "since it changes no answer; the speed-up here leaves that gain out"
+    )
 
 
 def _retyped(signature: Signature, graph: Graph) -> Signature:
@@ -150,7 +165,7 @@ def main() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while order := parent.recv():
             try:
-                for result in _fulfil(order, parent.send):
+                for result in fulfil(order, parent.send):
                     parent.send(result)
                 parent.send(None)
             except Exception as error:

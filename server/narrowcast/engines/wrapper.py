@@ -1,0 +1,18 @@
+"""The base of predictors that change only how another one runs."""
+
+from narrowcast.engines.base import Execution, Predictor
+from narrowcast.tensors import Tensors
+
+
+class Wrapper(Predictor):
+    def __init__(self, inner: Predictor) -> None:
+        self.inner, self.place = inner, inner.place
+
+    def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
+        self.inner.warm_up(feeds, batch_limit)
+
+    def execution(self) -> Execution:
+        return self.inner.execution()
+
+    def close(self) -> None:
+        self.inner.close()
