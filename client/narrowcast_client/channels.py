@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from narrowcast_client.bundles import FULL_BYTES
 from narrowcast_client.errors import ClientError, DeadlineExceeded, error_for
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 _MADE_UP_STATUS = "Internal error from Core"
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
-    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES + 2 * FULL_BYTES,  # one that ends a bundle
     # By default gRPC waits up to two minutes before it notices that a server is back.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,

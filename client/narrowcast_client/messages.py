@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowcast_client import codec
 from narrowcast_client.errors import ClientError, InvalidArgument
+from narrowcast_client.framing import field_start
 from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelInferResponse
 from narrowcast_client.values import Outputs
 
@@ -57,11 +58,11 @@ def pack(call: Call, signature: Signature, inputs: Inputs, request_id: str = "")
         # The server binds unnamed inputs in order, which stays right if a rollout has just reordered them.
         described.append((name if by_name else "", datatypes[name], array.shape))
         raw = codec.encode(array) if array.dtype.hasobject else array.ravel().view(np.uint8)
-        parts += (_field_start(ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, len(raw)), raw)
+        parts += (field_start(ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, len(raw)), raw)
     parts[0] = _header(call, tuple(described))
     if request_id:
         parts += (
-            _field_start(ModelInferRequest.ID_FIELD_NUMBER, len(request_id)),
+            field_start(ModelInferRequest.ID_FIELD_NUMBER, len(request_id)),
             request_id.encode("ascii"),
         )
     return b"".join(parts)
@@ -104,13 +105,3 @@ def _header(call: Call, inputs: tuple[tuple[str, str, tuple[int, ...]], ...]) ->
     if not call.replay:
         request.parameters["replay"].bool_param = False
     return request.SerializeToString()
-
-
-@lru_cache(maxsize=1024)
-def _field_start(number: int, size: int) -> bytes:
-    """The key of a length-delimited field whose number is under 16, and its size as a varint."""
-    start = [number << 3 | 2]
-    while size > 0x7F:
-        start.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*start, size])

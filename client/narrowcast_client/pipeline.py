@@ -1,20 +1,30 @@
 """Runs many requests over one stream, with a bounded number in flight, and answers in their order."""
 
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping
 from typing import NamedTuple
 
-from narrowcast_client.channels import MAX_MESSAGE_BYTES, Stream
-from narrowcast_client.errors import ClientError, InvalidArgument, Unavailable, stream_error
+from narrowcast_client.bundles import FULL_BYTES, MAX_REQUESTS, bundle
+from narrowcast_client.channels import Stream
+from narrowcast_client.errors import (
+    ClientError,
+    InvalidArgument,
+    ResourceExhausted,
+    Unavailable,
+    stream_error,
+)
 from narrowcast_client.inference import Inference
 from narrowcast_client.messages import Call, Inputs, Signature, inputs_of, pack, unpack
+from narrowcast_client.protos.bulk_pb2 import Bundle
 from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
-from narrowcast_client.servers import INFERENCE, deadline_in
+from narrowcast_client.servers import deadline_in
 from narrowcast_client.values import Outputs
 
 Requests = Iterable[Inputs] | AsyncIterable[Inputs]
 
 _WINDOW_BYTES = 64 * 2**20
+_LINGER = 0.005  # seconds between bundles, past which a slow source's requests leave one by one
 _GRACE = 1.0  # seconds for the server to report a timeout itself, which keeps the stream alive
 
 
@@ -27,8 +37,8 @@ class _Sent(NamedTuple):
 class Pipeline:
     """The stream is the fast path only.
 
-    A request that it cannot settle (the signature changed, or the server went away) is run again alone,
-    where those cases are already handled. Inference changes nothing, so that is safe.
+    A request that it cannot settle (the signature changed, it was too large, or the server went away) is
+    run again alone, where those cases are already handled. Inference changes nothing, so that is safe.
     """
 
     def __init__(self, inference: Inference, call: Call, timeout: float | None) -> None:
@@ -41,6 +51,9 @@ class Pipeline:
         self._pending: deque[_Sent] = deque()
         self._pending_bytes = 0
         self._count = 0
+        self._unsent: list[bytes] = []  # the newest of those pending
+        self._unsent_bytes, self._flushed = 0, 0.0
+        self._replies: deque[bytes] = deque()
 
     async def run(self, requests: Requests, window: int) -> AsyncGenerator[Outputs | ClientError, None]:
         """Yields the error of a request that fails alone, and raises one that would fail them all."""
@@ -60,7 +73,7 @@ class Pipeline:
                     if isinstance(end, StopAsyncIteration):
                         return
                     raise
-                if not await self._send(inputs):
+                if not await self._send(inputs, min(window // 2, MAX_REQUESTS)):
                     while self._pending:
                         yield await self._next()
                     yield await self._alone(inputs)
@@ -71,7 +84,8 @@ class Pipeline:
         finally:
             self._drop_stream()
 
-    async def _send(self, inputs: Inputs) -> bool:
+    async def _send(self, inputs: Inputs, together: int) -> bool:
+        """With half a window in a bundle, the server works on one while the next is made."""
         call = self._call
         signature = await self._inference.signature(call.model, call.version, deadline_in(self._timeout))
         self._count += 1
@@ -80,19 +94,26 @@ class Pipeline:
             request = pack(call, signature, inputs, request_id)
         except InvalidArgument:
             return False
-        if len(request) > MAX_MESSAGE_BYTES:  # it would end the stream
-            return False
         if self._stream is None:
             patience = None if self._timeout is None else self._timeout + _GRACE
-            self._stream = await self._inference.servers.open(
-                INFERENCE + "ModelStreamInfer", patience=patience
-            )
-        self._stream.send(request)
+            self._stream = await self._inference.servers.open("/narrowcast.Bulk/Infer", patience=patience)
+        self._unsent.append(request)
+        self._unsent_bytes += len(request)
+        full = len(self._unsent) >= together or self._unsent_bytes >= FULL_BYTES
+        if full or time.monotonic() - self._flushed > _LINGER:
+            self._flush()
         self._pending.append(_Sent(request_id, request, signature))
         self._pending_bytes += len(request)
         return True
 
+    def _flush(self) -> None:
+        if self._stream:
+            self._stream.send(bundle(self._unsent))
+        self._unsent, self._unsent_bytes, self._flushed = [], 0, time.monotonic()
+
     async def _next(self) -> Outputs | ClientError:
+        if len(self._unsent) == len(self._pending):
+            self._flush()
         sent = self._pending.popleft()
         self._pending_bytes -= len(sent.request)
         result = await self._from_stream(sent)
@@ -101,14 +122,16 @@ class Pipeline:
         return result
 
     async def _from_stream(self, sent: _Sent) -> Outputs | ClientError | None:
-        try:
-            message = await self._stream.receive() if self._stream else None
-        except Unavailable:
-            message = None
-        if message is None:
-            self._drop_stream()
-            return None
-        reply = ModelStreamInferResponse.FromString(message)
+        while not self._replies:
+            try:
+                data = await self._stream.receive() if self._stream else None
+            except (Unavailable, ResourceExhausted):
+                data = None
+            if data is None:
+                self._drop_stream()
+                return None
+            self._replies.extend(Bundle.FromString(data).messages)
+        reply = ModelStreamInferResponse.FromString(self._replies.popleft())
         response = reply.infer_response
         if response.id != sent.id:
             raise ClientError(f"the server answered request {response.id!r} where {sent.id!r} was due")
@@ -136,6 +159,8 @@ class Pipeline:
         if self._stream is not None:
             self._stream.cancel()
             self._stream = None
+        self._replies.clear()
+        self._flush()  # to nobody: those pending are run again alone
 
 
 async def _as_async(requests: Iterable[Inputs]) -> AsyncIterator[Inputs]:

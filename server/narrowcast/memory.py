@@ -28,6 +28,12 @@ def keep_large_buffers() -> None:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
+def collect_rarely() -> None:
+    """By default, the objects of a few dozen waiting requests set off a collection, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def drop_garbage() -> None:
     """Graphs are full of cycles, and the collector counts their objects, not their weights."""
     gc.collect()

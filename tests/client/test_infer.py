@@ -2,6 +2,7 @@ import asyncio
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -14,7 +15,11 @@ from narrowcast_client import (
     ResourceExhausted,
     TensorInfo,
 )
+from narrowcast_client.bundles import bundle
+from narrowcast_client.protos.bulk_pb2 import Bundle
+from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
 from tests.networks import network, normal
+from tests.wire import Wire, output, request
 
 DIFFERENCE = "client-difference"
 
@@ -173,3 +178,33 @@ def test_tasks_share_a_client_and_sources_may_be_async(server):
         return together, streamed, blocking
 
     assert [values(results) for results in asyncio.run(main())] == [list(range(-1, 19))] * 3
+
+
+@pytest.mark.parametrize("window", [1, 3, 64, 500])
+def test_infer_many_counts_and_answers_each_request_of_a_bundle(server, window):
+    before = server.metric("requests_total", model=DIFFERENCE, code="OK")
+    widths = [(1, 3000, 20_000)[index % 3] if index % 10 < 3 else 1 for index in range(600)]
+    requests = [
+        [np.full((1, width), index, np.float32), np.ones((1, width), np.float32)]
+        for index, width in enumerate(widths)
+    ]
+    results = list(server.client.infer_many(DIFFERENCE, requests, window=window))
+    assert [(result["y"].shape[1], result["y"][0, -1]) for result in results] == list(
+        zip(widths, range(-1, 599), strict=True)
+    )
+    assert server.metric("requests_total", model=DIFFERENCE, code="OK") == before + 600
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"\xff", "not a valid Bundle"), (bundle([b""] * 129), "at most 128 requests")]
+)
+def test_a_wrong_bundle_ends_the_stream_after_the_answers_before_it(server, data, cause):
+    with Wire(server.grpc) as wire:
+        good = request(
+            DIFFERENCE, {"a": np.ones((1, 1), "f4"), "b": np.ones((1, 1), "f4")}
+        ).SerializeToString()
+        replies = wire.channel.stream_stream("/narrowcast.Bulk/Infer")(iter([b"", bundle([good]), data]))
+        (answer,) = Bundle.FromString(next(replies)).messages
+        assert output(ModelStreamInferResponse.FromString(answer).infer_response).item() == 0
+        with pytest.raises(grpc.RpcError, match=cause):
+            next(replies)

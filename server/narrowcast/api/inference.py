@@ -2,14 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 
 from narrowcast.api.budget import Budget, Hold
-from narrowcast.api.calls import Caller
 from narrowcast.api.classification import classify
 from narrowcast.api.shared_memory import Regions, Span
-from narrowcast.errors import Cancelled, InvalidInput, Unsupported
+from narrowcast.errors import InvalidInput, Unsupported
 from narrowcast.registry.registry import Registry
 from narrowcast.serving.request import Request, Response
 from narrowcast.settings import Settings
@@ -106,18 +104,6 @@ def text(parameters: Parameters, name: str) -> str:
     if not isinstance(value, str):
         raise InvalidInput(f"the parameter {name!r} must be a string; got {reprlib.repr(value)}")
     return value
-
-
-def wait(answer: Future[Response], caller: Caller | None = None) -> Response:
-    """If the caller goes away first, its request is dropped."""
-    if caller and not answer.done() and not caller.add_callback(answer.cancel):  # type: ignore[arg-type]
-        answer.cancel()
-    try:
-        return answer.result()
-    except CancelledError:
-        raise Cancelled("the caller went away") from None
-    finally:
-        del answer  # or an error, its traceback and the request's tensors would wait for the collector
 
 
 def raw(array: Array) -> bytes | memoryview:

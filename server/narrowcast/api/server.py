@@ -7,7 +7,7 @@ from narrowcast.api.ports import allow_open_files, join_address, listen, resolve
 from narrowcast.api.protocol import Protocol
 from narrowcast.api.rpc.server import RpcServer
 from narrowcast.api.scrape import ScrapeServer
-from narrowcast.memory import keep_large_buffers
+from narrowcast.memory import collect_rarely, keep_large_buffers
 from narrowcast.metrics import GpuCollector
 from narrowcast.registry.registry import Registry
 from narrowcast.settings import Settings
@@ -18,6 +18,7 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         keep_large_buffers()
+        collect_rarely()
         allow_open_files(3 * settings.max_connections + 4096)
         self._settings = settings
         host = resolve(settings.host)[1]

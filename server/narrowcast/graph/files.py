@@ -14,6 +14,7 @@ from narrowcast.errors import InvalidInput
 from narrowcast.graph.facts import optional_inputs
 from narrowcast.graph.validate import MAX_NESTING, check_structure, check_text, densify, drop_map_types
 from narrowcast.graph.walk import all_tensors, map_tensors, reference_to
+from narrowcast_client.framing import field_start
 
 MAX_PROTO_BYTES = (1 << 31) - 1  # protobuf's own limit
 SINGLE_FILE_BYTES = 1 << 30  # heavier models are saved with external data
@@ -186,8 +187,8 @@ def _write_inline(model: ir.Model, streamed: list[ir.Value], file: BinaryIO) -> 
         tensor = value.const_value
         assert tensor is not None
         head = onnx.TensorProto(name=value.name, data_type=tensor.dtype.value, dims=tensor.shape.numpy())
-        start = head.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
-        start = _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(start) + tensor.nbytes) + start
+        start = head.SerializeToString() + field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        start = field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(start) + tensor.nbytes) + start
         frames.append((start, tensor))
         del model.graph.initializers[head.name]
     map_tensors(model, _in_memory)
@@ -198,17 +199,8 @@ def _write_inline(model: ir.Model, streamed: list[ir.Value], file: BinaryIO) -> 
     # The opsets go last, as usual, so that a file cut short anywhere fails to load.
     tail = onnx.ModelProto(opset_import=proto.opset_import).SerializeToString()
     proto.ClearField("opset_import")
-    file.write(proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
+    file.write(proto.SerializeToString() + field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
     for start, tensor in frames:
         file.write(start)
         _write_tensor(tensor, file)
     file.write(tail)
-
-
-def _field(number: int, length: int) -> bytes:
-    """The tag and length that open a length-delimited protobuf field, for a number under 16."""
-    header = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes(header) + bytes([length])

@@ -1,10 +1,9 @@
 """The request path that every transport shares: `submit(request) -> future`."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any
 
 from narrowcast.errors import Cancelled, Exhausted, Expired, NarrowcastError
@@ -12,9 +11,10 @@ from narrowcast.metrics import UNROUTED
 from narrowcast.registry.catalog import Catalog, Unread
 from narrowcast.registry.loader import Need
 from narrowcast.registry.models import Slot
+from narrowcast.serving.answer import Answer
 from narrowcast.serving.binding import Binder
 from narrowcast.serving.queue import Retired
-from narrowcast.serving.request import Request, Response, Start
+from narrowcast.serving.request import Request, Start
 
 MAX_WAITING = 256  # callers waiting for variants to load, over all models
 _REMEMBERED_ROUTES = 4096
@@ -26,10 +26,10 @@ class Router:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._lock = threading.Lock()
-        self._waiting: dict[Future[Response], int] = {}  # with the size of each one's inputs
+        self._waiting: dict[Answer, int] = {}  # with the size of each one's inputs
 
-    def submit(self, request: Request, start: Start = Start.WORKER) -> Future[Response]:
-        """Every failure is a NarrowcastError in the future, and is counted. Cancelling it drops the request.
+    def submit(self, request: Request, start: Start = Start.WORKER) -> Answer:
+        """Every failure is a NarrowcastError in the answer, and is counted. Cancelling it drops the request.
 
         Never waits, for a load or for the store, except to run the request with Start.HERE.
         """
@@ -46,13 +46,13 @@ class Router:
                     if not loading.done():
                         return self._wait_for(slot, lambda: loading, request)  # noqa: B023
                     variant = loading.result()
-                with contextlib.suppress(Retired):
+                try:
                     return variant.submit(request, start)
+                except Retired:
+                    continue
         except NarrowcastError as error:
             _count(slot, error)
-            failed: Future[Response] = Future()
-            failed.set_exception(error.with_traceback(None))  # a traceback would keep the inputs alive
-            return failed
+            return Answer(error.with_traceback(None))  # a traceback would keep the inputs alive
 
     def _find(self, request: Request) -> Slot:
         routes, key = self._catalog.routes, (request.model, request.version, request.precision)
@@ -63,12 +63,10 @@ class Router:
                 routes[key] = slot
         return slot
 
-    def _wait_for(
-        self, slot: Slot | None, begin: Callable[[], Future[Any]], request: Request
-    ) -> Future[Response]:
+    def _wait_for(self, slot: Slot | None, begin: Callable[[], Future[Any]], request: Request) -> Answer:
         request.inputs = Binder.read(request.inputs)
         size, limit = sum(array.nbytes for _, array in request.inputs), self._catalog.settings.max_queue_size
-        answer: Future[Response] = Future()
+        answer = Answer()
         with self._lock:
             sizes = self._waiting.values()
             if len(sizes) >= MAX_WAITING or (sizes and sum(sizes) + size > limit):
@@ -80,34 +78,32 @@ class Router:
         threading.Thread(target=self._wait, args=(slot, begin(), request, answer), daemon=True).start()
         return answer
 
-    def _wait(
-        self, slot: Slot | None, loading: Future[Any], request: Request, answer: Future[Response]
-    ) -> None:
+    def _wait(self, slot: Slot | None, loading: Future[Any], request: Request, answer: Answer) -> None:
         woken = threading.Event()
         loading.add_done_callback(lambda _: woken.set())
-        answer.add_done_callback(lambda _: woken.set())
+        answer.then(lambda _: woken.set())
         woken.wait(None if request.deadline is None else min(request.deadline - time.monotonic(), 1e6))
         with self._lock:
             del self._waiting[answer]
 
         error: BaseException | None
-        if request.expired(time.monotonic(), answer.cancelled()):
+        cancelled = answer.outcome is not None
+        if request.expired(time.monotonic(), cancelled):
             error = Expired(
                 f"the deadline passed while {slot or request.model} was being converted or loaded"
             )
-        elif answer.cancelled() or not loading.done():
+        elif cancelled or not loading.done():
             error = Cancelled("the caller went away")
         else:
             error = loading.exception()
         if error:
             error = error if isinstance(error, NarrowcastError) else NarrowcastError(str(error))
             _count(slot, error)
-            with contextlib.suppress(InvalidStateError):
-                answer.set_exception(type(error)(str(error)))
+            answer.settle(error)
             return
         running = self.submit(request)
-        answer.add_done_callback(lambda _: running.cancel())
-        running.add_done_callback(lambda _: _relay(running, answer))
+        answer.then(lambda _: running.cancel())
+        running.then(answer.settle)
 
 
 def _count(slot: Slot | None, error: NarrowcastError) -> None:
@@ -115,12 +111,3 @@ def _count(slot: Slot | None, error: NarrowcastError) -> None:
         slot.metrics.failures[error.code] += 1
     else:
         UNROUTED.labels(error.code).inc()
-
-
-def _relay(source: Future[Response], target: Future[Response]) -> None:
-    if not source.cancelled():
-        with contextlib.suppress(InvalidStateError):
-            if error := source.exception():
-                target.set_exception(error)
-            else:
-                target.set_result(source.result())

@@ -1,14 +1,14 @@
 """A loaded variant: the path of one request from its checks to its answer."""
 
-import contextlib
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError, TooLarge
+from narrowcast.serving.answer import Answer
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
 from narrowcast.serving.queue import Queue, Retired, Work
@@ -54,11 +54,8 @@ class Variant:
         self._float_inputs = [spec.name for spec in binder.signature.inputs if spec.datatype in _FLOATS]
         self._float_outputs = [spec.name for spec in binder.signature.outputs if spec.datatype in _FLOATS]
 
-    def submit(self, request: Request, start: Start = Start.WORKER) -> Future[Response]:
-        """Raises InvalidInput, Exhausted or Retired; any later error is the future's.
-
-        Cancelling the future keeps a waiting request from running.
-        """
+    def submit(self, request: Request, start: Start = Start.WORKER) -> Answer:
+        """Raises InvalidInput, Exhausted or Retired; any later error is the answer's."""
         request.inputs = self.binder.read(request.inputs)
         call = _Call(self, request, *self.binder.bind(request.inputs, request.outputs))
         self.last_used = request.arrived
@@ -66,7 +63,7 @@ class Variant:
             call.fall_back(reason)
         else:
             self.scheduler.submit(self.queue, call, start)
-        return call.future
+        return call.answer
 
     def adopt(self, work: Work) -> None:
         """Queues work that was bound for another variant of the same version."""
@@ -75,20 +72,26 @@ class Variant:
         self.scheduler.submit(self.queue, work)
 
     def overflowed(self, outputs: Tensors) -> bool:
-        return not all(np.isfinite(outputs[name]).all() for name in self._float_outputs)
+        return not _finite(outputs, self._float_outputs)
 
     def _needs_fp32(self, feeds: Tensors, backing: Backing) -> str:
         if self.demoted:
             return "demoted"
-        for name in self._float_inputs:
-            # Lowered kernels do not all pass NaN and infinity on.
-            if name in feeds and not np.isfinite(feeds[name]).all():
-                return "non_finite_input"
+        if not _finite(feeds, self._float_inputs):  # lowered kernels do not all pass NaN and infinity on
+            return "non_finite_input"
         for name, limit in backing.exact_up_to.items():
             values = feeds.get(name)
             if values is not None and values.size and max(int(values.max()), -int(values.min())) > limit:
                 return "large_integer"
         return ""
+
+
+def _finite(tensors: Tensors, names: list[str]) -> bool:
+    for name in names:  # noqa: SIM110
+        # On a small array, searching the bytes takes a third of the time of numpy's `all`.
+        if name in tensors and 0 in np.isfinite(tensors[name]).tobytes():
+            return False
+    return True
 
 
 class _Call(Work):
@@ -98,13 +101,13 @@ class _Call(Work):
         self.feeds, self.layout = feeds, layout
         if request.priority:
             self.rank = request.priority
-        self.future: Future[Response] = Future()
+        self.answer = Answer()
         self._variant, self._request = variant, request
         self._fallback = ""
         self._first_error: NarrowcastError | None = None
 
     def obstacle(self, now: float) -> NarrowcastError | None:
-        cancelled = self.future.cancelled()
+        cancelled = self.answer.outcome is not None
         if self._request.expired(now, cancelled):
             return Expired("the deadline passed while the request waited in the queue")
         return Cancelled("the caller went away") if cancelled else None
@@ -138,8 +141,7 @@ class _Call(Work):
         metrics.request_duration_seconds.observe(time.monotonic() - self._request.arrived)
         if variant.tracer:
             self._trace(variant.tracer, "OK")
-        with contextlib.suppress(InvalidStateError):  # cancelled while it ran
-            self.future.set_result(response)
+        self.answer.settle(response)
 
     def fail(self, error: NarrowcastError) -> None:
         variant = self._variant
@@ -157,8 +159,7 @@ class _Call(Work):
         variant.queue.metrics.failures[error.code] += 1
         if variant.tracer:
             self._trace(variant.tracer, error.code)
-        with contextlib.suppress(InvalidStateError):
-            self.future.set_exception(error)
+        self.answer.settle(error)
 
     def fall_back(self, reason: str) -> None:
         assert self._variant.backing

@@ -13,7 +13,7 @@ from narrowcast.api.http import compression
 from narrowcast.api.http.compression import Part
 from narrowcast.api.http.exchange import Call, Reply
 from narrowcast.api.http.json_text import Numbers, read_data, read_object, write_data
-from narrowcast.api.inference import REGION, Inference, apply_parameters, count, raw, wait
+from narrowcast.api.inference import REGION, Inference, apply_parameters, count, raw
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.binding import wire_shape
@@ -50,7 +50,10 @@ def infer(inference: Inference, call: Call) -> Reply:
         UNROUTED.labels(error.code).inc()
         raise
 
-    response = wait(inference.submit(request, Start.HERE), call.caller)
+    answer = inference.submit(request, Start.HERE)
+    if answer.outcome is None and not call.caller.add_callback(answer.cancel):  # the caller has gone
+        answer.cancel()
+    response = answer.result()
     shared = inference.grant(wishes, response) if wishes else set()
     in_binary = {name for name in response.outputs if binary.get(name, usually)} - shared
     reply = _write(call, response, request_id, in_binary, shared)

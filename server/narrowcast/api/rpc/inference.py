@@ -1,24 +1,26 @@
-"""ModelInfer and ModelStreamInfer, driven by events: a call that waits holds no thread."""
+"""Inference calls, unary and streaming, driven by events: a call that waits holds no thread."""
 
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from narrowcast.api.access import Access, Right
 from narrowcast.api.budget import check_size
 from narrowcast.api.calls import Policy, explained
-from narrowcast.api.inference import Inference, Wishes, wait
+from narrowcast.api.inference import Inference, Wishes
 from narrowcast.api.rpc.dispatch import details_of, parse
 from narrowcast.api.rpc.events import Call
 from narrowcast.api.rpc.messages import read_request, write_response
 from narrowcast.errors import InvalidInput, NarrowcastError, Unavailable
 from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
-from narrowcast.serving.request import Response, Start
+from narrowcast.serving.answer import Answer, Outcome, response_of
+from narrowcast.serving.request import Start
 from narrowcast.settings import Settings
+from narrowcast_client.bundles import FULL_BYTES, MAX_REQUESTS, bundle
+from narrowcast_client.protos.bulk_pb2 import Bundle
 from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelStreamInferResponse
 
 # A larger message is decoded on another thread, where it cannot hold up the other calls.
@@ -29,7 +31,7 @@ _WINDOW_REQUESTS, _WINDOW_BYTES = 128, 64 << 20
 
 class _Asked(NamedTuple):
     id: str
-    answer: Future[Response]
+    answer: Answer
     wishes: Wishes | None
 
 
@@ -48,9 +50,9 @@ class InferenceCalls:
         if self._admit(call, self._unary_lane, len(self._unary)):
             _Unary(self, call, self._unary_lane, self._unary)
 
-    def stream(self, call: Call) -> None:
+    def stream(self, call: Call, bundled: bool = False) -> None:
         if self._admit(call, self._stream_lane, len(self._streams)):
-            stream = _Stream(self, call, self._stream_lane, self._streams)
+            stream = _Stream(self, call, self._stream_lane, self._streams, bundled)
             if self._stopping:
                 stream.stop()
 
@@ -75,17 +77,13 @@ class InferenceCalls:
         except Exception as cause:
             error = explained(cause)
             UNROUTED.labels(error.code).inc()
-            failed: Future[Response] = Future()
-            failed.set_exception(error.with_traceback(None))
-            return _Asked(request_id, failed, None)
+            return _Asked(request_id, Answer(error.with_traceback(None)), None)
 
-    def reply(
-        self, request_id: str, answer: Future[Response], wishes: Wishes | None, in_stream: bool
-    ) -> bytes:
-        response = wait(answer)
+    def reply(self, request_id: str, outcome: Outcome, wishes: Wishes | None, in_stream: bool) -> bytes:
+        response = response_of(outcome)
         shared = self._inference.grant(wishes, response) if wishes else ()
         data = write_response(response, request_id, shared, in_stream)
-        check_size("the response", len(data), self._limit)  # gRPC's own check would end a stream
+        check_size("the response", len(data), self._limit)
         return data
 
     def _admit(self, call: Call, lane: Lane, under_way: int) -> bool:
@@ -106,7 +104,7 @@ class _Unary:
 
     def __init__(self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Unary"]) -> None:
         self._service, self._call, self._lane, self._open = service, call, lane, open_calls
-        self._answer: Future[Response] | None = None
+        self._answer: Answer | None = None
         self._ended = False
         open_calls.add(self)
         call.receive(self._received)
@@ -125,14 +123,14 @@ class _Unary:
         self._answer = answer
         if self._ended:
             answer.cancel()
-        answer.add_done_callback(functools.partial(self._answered, request_id, wishes))
+        answer.then(functools.partial(self._answered, request_id, wishes))
 
-    def _answered(self, request_id: str, wishes: Wishes | None, answer: Future[Response]) -> None:
+    def _answered(self, request_id: str, wishes: Wishes | None, outcome: Outcome) -> None:
         self._answer = None  # the two refer to each other, which would leave the tensors to the collector
         try:
-            self._call.finish(self._service.reply(request_id, answer, wishes, in_stream=False))
+            self._call.finish(self._service.reply(request_id, outcome, wishes, in_stream=False))
         except Exception as error:
-            _fail(self._call, error.with_traceback(None) if isinstance(error, NarrowcastError) else error)
+            _fail(self._call, error)
 
     def _end(self) -> None:
         self._open.discard(self)
@@ -144,21 +142,23 @@ class _Unary:
 class _Stream:
     """Reads ahead, so that its requests can share batches, and answers in order."""
 
-    def __init__(self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Stream"]) -> None:
+    def __init__(
+        self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Stream"], bundled: bool
+    ) -> None:
         self._service, self._call, self._lane, self._open = service, call, lane, open_calls
+        self._bundled = bundled
         self._lock = threading.RLock()
         self._pending: deque[tuple[_Asked, int]] = deque()
-        self._size = (
-            0  # of those pending; each counts as its request or the latest reply, whichever is larger
-        )
+        self._size = 0  # of those pending; each counts as its request, or the latest reply if that is larger
         self._reply_size = 0
-        self._reading = self._sending = self._read_all = self._stopping = self._finished = False
+        self._reading = self._sending = self._read_all = self._finished = False
+        self._ending: NarrowcastError | None = None  # the status, once what has been read is answered
         open_calls.add(self)
         call.on_end(self._end)
         self._advance()
 
-    def stop(self) -> None:
-        self._stopping = True
+    def stop(self, cause: NarrowcastError | None = None) -> None:
+        self._ending = cause or Unavailable("the server is stopping")
         self._advance()
 
     def _received(self, data: bytes | None) -> None:
@@ -171,16 +171,22 @@ class _Stream:
             self._ask(data, Start.LATER)
 
     def _ask(self, data: bytes, start: Start = Start.WORKER) -> None:
-        asked, size = self._service.ask(self._call, data, start), max(len(data), self._reply_size)
+        try:
+            messages = _unbundled(data) if self._bundled else (data,)
+        except InvalidInput as error:
+            return self.stop(error.with_traceback(None))
+        new = [
+            (self._service.ask(self._call, one, start), max(len(one), self._reply_size)) for one in messages
+        ]
         with self._lock:
+            idle, self._reading = not self._pending, False
+            for asked, size in new:
+                self._pending.append((asked, size))
+                self._size += size
             if self._finished:
-                asked.answer.cancel()
-                return
-            self._pending.append((asked, size))
-            self._size += size
-            self._reading = False
-            if len(self._pending) == 1:
-                asked.answer.add_done_callback(self._advance)
+                return self._end()
+            if idle and new:
+                new[0][0].answer.then(self._advance)
             self._advance()
 
     def _sent(self) -> None:
@@ -193,35 +199,45 @@ class _Stream:
             pending = self._pending
             if self._finished:
                 return
-            if not self._sending and pending and pending[0][0].answer.done():
-                self._send_oldest()
-            if self._read_all or self._stopping:
+            if not self._sending and pending and pending[0][0].answer.outcome:
+                self._send_ready()
+            if self._read_all or self._ending:
                 if not (pending or self._sending):
                     self._finished = True
-                    if self._read_all:
-                        self._call.finish()
+                    if self._ending and not self._read_all:
+                        _fail(self._call, self._ending)
                     else:
-                        _fail(self._call, Unavailable("the server is stopping"))
+                        self._call.finish()
             elif not self._reading and len(pending) < _WINDOW_REQUESTS and self._size < _WINDOW_BYTES:
                 self._reading = True
                 self._call.receive(self._received)
 
-    def _send_oldest(self) -> None:
+    def _send_ready(self) -> None:
+        """The oldest reply, and in a bundle those that are ready behind it."""
+        replies: list[bytes] = []
+        size, more = 0, True
+        while more and (not replies or (self._bundled and size < FULL_BYTES)):
+            replies.append(self._oldest_reply())
+            size += len(replies[-1])
+            following = self._pending[0][0].answer if self._pending else None
+            more = following is not None and following.outcome is not None
+        self._sending = True
+        self._call.send(bundle(replies) if self._bundled else replies[0], self._sent, more)
+        if following and not more:
+            following.then(self._advance)
+
+    def _oldest_reply(self) -> bytes:
         asked, size = self._pending.popleft()
         try:
-            data = self._service.reply(*asked, in_stream=True)
+            data = self._service.reply(asked.id, asked.answer.result(), asked.wishes, in_stream=True)
         except Exception as cause:
             error = explained(cause).with_traceback(None)
             data = ModelStreamInferResponse(
                 error_message=f"{error.code}: {error}"[:8000], infer_response={"id": asked.id}
             ).SerializeToString()
         self._size -= size
-        self._reply_size, self._sending = len(data), True
-        following = self._pending[0][0].answer if self._pending else None
-        more = following is not None and following.done()
-        self._call.send(data, self._sent, more)
-        if following and not more:
-            following.add_done_callback(self._advance)
+        self._reply_size = len(data)
+        return data
 
     def _end(self) -> None:
         self._open.discard(self)
@@ -229,6 +245,13 @@ class _Stream:
             self._finished = True
             while self._pending:
                 self._pending.pop()[0].answer.cancel()
+
+
+def _unbundled(data: bytes) -> Sequence[bytes]:
+    messages = parse(Bundle, data).messages
+    if len(messages) > MAX_REQUESTS:
+        raise InvalidInput(f"a bundle holds at most {MAX_REQUESTS} requests; got {len(messages)}")
+    return messages
 
 
 def _fail(call: Call, error: Exception) -> None:

@@ -9,10 +9,16 @@ from narrowcast.errors import InvalidInput
 from narrowcast.serving.request import Request, Response
 from narrowcast.tensors import Array
 from narrowcast_client import codec
-from narrowcast_client.protos.inference_pb2 import InferParameter, ModelInferRequest, ModelInferResponse
+from narrowcast_client.framing import field_start
+from narrowcast_client.protos.inference_pb2 import (
+    InferParameter,
+    ModelInferRequest,
+    ModelInferResponse,
+    ModelStreamInferResponse,
+)
 
-# Tags of length-delimited fields.
-_ID, _RAW_OUTPUT, _STREAM_RESPONSE = b"\x1a", b"\x32", b"\x12"
+_ID, _RAW_OUTPUT = ModelInferResponse.ID_FIELD_NUMBER, ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_STREAM_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
 def read_request(
@@ -38,12 +44,12 @@ def write_response(response: Response, request_id: str, shared: Container[str], 
     parts: list[bytes | memoryview] = [head]
     if request_id:
         encoded = request_id.encode()
-        parts += (_ID, _varint(len(encoded)), encoded)
+        parts += (field_start(_ID, len(encoded)), encoded)
     for name, array in arrays.items():
         data = b"" if name in shared else raw(array)  # clients find an output's bytes by position
-        parts += (_RAW_OUTPUT, _varint(len(data)), data)
+        parts += (field_start(_RAW_OUTPUT, len(data)), data)
     if in_stream:
-        parts[:0] = (_STREAM_RESPONSE, _varint(sum(map(len, parts))))
+        parts.insert(0, field_start(_STREAM_RESPONSE, sum(map(len, parts))))
     return b"".join(parts)
 
 
@@ -108,8 +114,3 @@ def _head(
     for name, dtype, shape in layout:
         head.outputs.add(name=name, datatype=codec.datatype_of(dtype), shape=shape)
     return head.SerializeToString()
-
-
-@functools.lru_cache(4096)
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -20,7 +21,7 @@ from narrowcast.api.rpc.inference import InferenceCalls
 from narrowcast.api.rpc.registry import RegistryService
 from narrowcast.errors import Unavailable
 from narrowcast.settings import Settings
-from narrowcast_client.protos import POOL, inference_pb2, registry_pb2
+from narrowcast_client.protos import POOL, bulk_pb2, inference_pb2, registry_pb2
 
 _INFERENCE = "/inference.GRPCInferenceService"
 _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"  # the same on the wire as v1alpha
@@ -31,7 +32,6 @@ class RpcServer:
         options = [
             ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
             ("grpc.max_receive_message_length", settings.max_message_size),
-            ("grpc.max_send_message_length", settings.max_message_size),
             ("grpc.max_allowed_incoming_connections", settings.max_connections),
             # Pings find clients that vanished without closing, so that their calls end.
             ("grpc.keepalive_time_ms", 60_000),
@@ -44,7 +44,11 @@ class RpcServer:
         self._calls = calls = InferenceCalls(protocol.inference, access, policy, settings)
         self._events = EventLoop(
             self._server,
-            {f"{_INFERENCE}/ModelInfer": calls.unary, f"{_INFERENCE}/ModelStreamInfer": calls.stream},
+            {
+                f"{_INFERENCE}/ModelInfer": calls.unary,
+                f"{_INFERENCE}/ModelStreamInfer": calls.stream,
+                "/narrowcast.Bulk/Infer": partial(calls.stream, bundled=True),
+            },
         )
 
         with listen("gRPC", settings.host, settings.grpc_port) as probe:  # grpcio hides why a bind fails
@@ -80,7 +84,8 @@ def _dispatcher(protocol: Protocol, access: Access, policy: Callable[[str], Poli
     for standard in (health_pb2, reflection_pb2):
         POOL.AddSerializedFile(standard.DESCRIPTOR.serialized_pb)
     reflection = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
-    services[reflection] = ReflectionServicer([each.full_name for each in (*services, reflection)], POOL)
+    listed = (*services, bulk_pb2.DESCRIPTOR.services_by_name["Bulk"], reflection)
+    services[reflection] = ReflectionServicer([each.full_name for each in listed], POOL)
 
     dispatcher = Dispatcher(access)
     for descriptor, service in services.items():
