@@ -68,7 +68,7 @@ class Facts:
             twins[value].shape = None if shape is None else ir.Shape(shape)
         for value in self.optional:
             del light.graph.initializers[value.name or ""]
-        map_tensors(light, _without_bulk)
+        map_tensors(light, without_bulk)
         proto = ir.serde.serialize_model(light)
         proto.ir_version = max(proto.ir_version, 4)
         try:
@@ -116,7 +116,8 @@ class Facts:
         return None if tensor is None else tensor.numpy()
 
 
-def _without_bulk(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def without_bulk(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """For ONNX's own tools, which read only small tensors, such as shapes, and only from the model itself."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor
     if tensor.size > MAX_OPTIONAL_ELEMENTS:

@@ -13,11 +13,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from narrowcast.errors import Refused
-from narrowcast.graph.walk import reference_to
+from narrowcast.graph.facts import without_bulk
 from narrowcast.precision.edits import make_names_unique, op_of, values_of
-
-# Shapes, axes and scales, which inference reads, are far smaller.
-_WEIGHT_BYTES = 1024
 
 
 @functools.cache
@@ -85,11 +82,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
 def _without_weights(model: ir.Model) -> onnx.ModelProto:
     copy = model.clone()
     for value in values_of(copy.graph):
-        tensor = value.const_value
-        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes > _WEIGHT_BYTES:
-            value.const_value = reference_to(tensor, "absent", 0)
-        elif isinstance(tensor, ir.ExternalTensor):
-            value.const_value = ir.tensor(tensor.numpy().copy())
+        if value.const_value is not None:
+            value.const_value = without_bulk(value.const_value)
     return ir.serde.serialize_model(copy)
 
 

@@ -47,6 +47,8 @@ def convert(
     loaded = load_model(source)
     feeds = _samples(loaded, samples, recipe)
     chosen, moved = place(loaded, open_device(device, offline=True))
+    if isinstance(chosen, CpuDevice):
+        chosen.saturates_int8 = True  # the file may travel to a CPU that does
     order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, progress or (lambda _: None))
     with (
         TemporaryDirectory(dir=target.parent, prefix=".trials-") as folder,

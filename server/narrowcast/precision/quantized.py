@@ -47,7 +47,7 @@ class Int8Candidate(Candidate):
         if quantizer.rotates:
             self.style += ", rotated"
             self.notes += ("rows are rotated before they are rounded, since plain int8 did not hold",)
-        self.may_rotate = not quantizer.rotates and self.share(quantizer.rotatable & free) > _WORTH_ROTATING
+        self.may_rotate = self.share(quantizer.rotatable & free) > _WORTH_ROTATING
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         model, narrow = self._mix(units)

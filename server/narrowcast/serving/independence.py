@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -19,7 +18,7 @@ from narrowcast.graph.facts import Facts
 from narrowcast.graph.files import load_model, save_model
 from narrowcast.graph.rows import BATCH, BATCH_SIZES, Coupled, RowTracker, request_values
 from narrowcast.graph.walk import add_tap, inline_functions
-from narrowcast.precision.compare import relative_error
+from narrowcast.precision.compare import is_float, relative_error
 from narrowcast.precision.samples import Samples
 from narrowcast.tensors import Array, Signature, Tensors
 
@@ -131,7 +130,7 @@ def _experiment(
 ) -> None:
     alone = [run(row) for row in rows]
     trials: list[tuple[Sequence[int], Tensors]] = list(zip(_TOGETHER, batches, strict=True))
-    if any(map(_is_float, rows[1].values())):
+    if any(map(is_float, rows[1].values())):
         try:
             loud = {name: _louder(array) for name, array in rows[1].items()}
             trials.append(((-1, 0), run(_joined([loud, rows[0]]))))
@@ -147,12 +146,8 @@ def _experiment(
                     raise Coupled(f"output {name!r} changes with the other rows of its batch")
 
 
-def _is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
-
-
 def _louder(array: Array) -> Array:
-    if not _is_float(array):
+    if not is_float(array):
         return array
     largest = float(np.finfo(np.float16).max) if array.dtype == np.float16 else 1e38
     with np.errstate(over="ignore"):
@@ -160,7 +155,7 @@ def _louder(array: Array) -> Array:
 
 
 def _difference(expected: Array, actual: Array) -> float:
-    if not _is_float(expected):
+    if not is_float(expected):
         return float(np.mean(expected != actual)) if expected.size else 0.0
     finite = np.isfinite(expected)
     if not np.array_equal(finite, np.isfinite(actual)):

@@ -17,16 +17,18 @@ from narrowcast.engines.unpadded import cut, fits, kept_span
 from narrowcast.errors import InvalidInput
 from narrowcast.precision.compare import relative_error
 from narrowcast.precision.evidence import shuffled
-from narrowcast.precision.recipe import TOLERANCES
 from narrowcast.precision.samples import Samples
 from narrowcast.tensors import Signature, Tensors
 
-_ROWS = 8
+_ROWS = 16
+_ROUNDING = 3e-5
 _LENGTHS = (128, 256, 512)  # tried beyond the samples' own, since a model may change its ways with length
 
 
 def find_padding(path: Path, signature: Signature, samples: Samples) -> Padding | None:
     """For a model whose rows are independent."""
+    if not all("FP" in spec.datatype or spec.datatype == "BF16" for spec in signature.outputs):
+        return None  # a label or an index may stay the same by chance
     rows = [{name: array[:1] for name, array in feeds.items()} for feeds in shuffled(samples)[:_ROWS]]
     for guess in _guesses(signature, rows):
         with closing(reference(path)) as fp32:
@@ -57,6 +59,7 @@ def _guesses(signature: Signature, rows: list[Tensors]) -> Iterator[Padding]:
                 other.name
                 for other in sequences
                 if all(row[other.name].shape[:2] == row[spec.name].shape for row in rows)
+                and len({row[other.name].shape[2:] for row in rows}) == 1
             )
             longest = max(mask.shape[1] for mask in masks)
             yield Padding(mask=spec.name, inputs=inputs, longest=longest, leading=False, trailing=False)
@@ -72,7 +75,7 @@ class _Experiment:
         ends = {"leading": False, "trailing": False}
         for end in ends:
             one_end = self._guess.model_copy(update={end: True})
-            ends[end] = all(self._holds(row, one_end, 1 + 3 * i) for i, row in enumerate(self._rows))
+            ends[end] = all(self._holds(row, one_end, 1 + 2 * i) for i, row in enumerate(self._rows))
         if not any(ends.values()):
             return None
         padding = self._guess.model_copy(update=ends)
@@ -96,7 +99,7 @@ class _Experiment:
         try:
             expected = self._fp32.run(bare)
             return all(
-                relative_error(expected[name], array) <= TOLERANCES["fp32"]
+                relative_error(expected[name], array) <= _ROUNDING
                 for feeds in (padded, row)
                 for name, array in self._fp32.run(feeds).items()
             )

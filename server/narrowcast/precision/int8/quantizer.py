@@ -29,7 +29,7 @@ class Quantizer:
 
     model: ir.Model  # computes the same in fp32, and is what `apply` starts from
     nodes: tuple[str, ...]  # those that it can quantize
-    rotatable: frozenset[str]  # those that `rotate` may make more exact, and a little slower
+    rotatable: frozenset[str]  # without `rotate`, those that it may make more exact, and a little slower
     skipped: dict[str, str]  # heavy nodes that it cannot, with the reason
     harm: dict[str, float]  # the relative error of each node's own output, given exact inputs
 
@@ -43,7 +43,7 @@ class Quantizer:
         engine: str,
         rotate: bool = False,
     ) -> None:
-        self._engine, self.rotates = engine, rotate
+        self._engine = engine
         self._symmetric = engine not in (ONNXRUNTIME, OPENVINO)  # TensorRT takes no zero point
         self.model = raise_opset(model.clone(), OPSET)
         layers, self.skipped = find_layers(self.model)
@@ -61,12 +61,14 @@ class Quantizer:
         self._grids = {name: found.grid(symmetric=self._symmetric) for name, found in seen.ranges.items()}
         rounder = Rounder.for_layers(layers, saturates=device.saturates_int8)
         groups = by_input(layer for layer in layers if not layer.is_conv)
-        self.rotatable = frozenset(layer.name for group in groups if can_rotate(group) for layer in group)
+        unturned = [] if rotate else filter(can_rotate, groups)
+        self.rotatable = frozenset(layer.name for group in unturned for layer in group)
         self._products = list(
             plan_products(
                 groups, seen, rounder, symmetric=self._symmetric, generated=generated, rotate=rotate
             )
         )
+        self.rotates = any(plan.rows.rotated for plan in self._products)
         self._convolutions = list(plan_convolutions(convs, seen, divisors, self._grids, rounder))
         self.harm = {plan.name: plan.harm for plans in (self._products, self._convolutions) for plan in plans}
         self.nodes = tuple(layer.name for layer in layers if layer.name in self.harm)
