@@ -16,7 +16,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from narrowcast_client import Client, PermissionDenied, ResourceExhausted, Tls, Unauthenticated, Unavailable
-from narrowcast_client.protos import inference_pb2, registry_pb2
+from narrowcast_client.protos import bulk_pb2, inference_pb2, registry_pb2
 from tests.certificates import Authority
 from tests.harness import Server, narrowcast
 from tests.networks import dense, network, normal, scaled
@@ -27,7 +27,7 @@ ONES = [np.ones((1, 4), np.float32)]
 ADMIN, INFER = "s3cret-admin", "s3cret-infer"
 METHODS = [
     method
-    for module in (inference_pb2, registry_pb2)
+    for module in (bulk_pb2, inference_pb2, registry_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 ]
@@ -155,11 +155,11 @@ def test_messages_and_outputs_past_the_limit_are_refused_and_the_server_goes_on(
         before = server.resident_bytes("VmHWM")
         assert wire.error(huge, compression=grpc.Compression.Gzip)[0] == "RESOURCE_EXHAUSTED"
         assert wire.error(request("m", {"x": np.zeros((1 << 19, 4), np.float32)}))[0] == "RESOURCE_EXHAUSTED"
-        for size in (1 << 21, 1 << 42):
+        for size in (1 << 21, 1 << 30, 1 << 42):
             with pytest.raises(ResourceExhausted):
                 server.client.infer("grow", [[size]])
         assert server.resident_bytes("VmHWM") - before < 100 << 20
-        assert server.metric("requests_total", model="grow", code="RESOURCE_EXHAUSTED") == 2
+        assert server.metric("requests_total", model="grow", code="RESOURCE_EXHAUSTED") == 3
         assert server.client.infer("m", ONES)["y"][0, 0] == 2
 
 

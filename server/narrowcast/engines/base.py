@@ -32,7 +32,7 @@ class RunPlan(Record):
     precision: str = "fp32"  # only "tf32" lets an engine narrow anything that the graph types as fp32
     optimize: bool = True  # whether the engine may rewrite the graph
     shapes: dict[str, ShapeRange] = {}  # noqa: RUF012 (pydantic copies defaults)
-    # Extra boolean outputs that are false when an index is out of range, with the message for each.
+    # Extra boolean outputs that are false when an index or size is out of range, with the message for each.
     guards: dict[str, str] = {}  # noqa: RUF012
     # The largest magnitude of each integer input that the engine computes with exactly.
     exact_up_to: dict[str, int] = {}  # noqa: RUF012
@@ -132,8 +132,9 @@ class Device(ABC):
     def takes_untouched(self, model: "ir.Model", engine: str) -> bool:
         """Whether `engine` is safe on the upload itself, which saves staging a copy. Not for overriding."""
         from narrowcast.engines.division import unsafe_divisions
+        from narrowcast.engines.sizes import sized_by_request
 
-        return self.checks_indices(engine) and not unsafe_divisions(model)
+        return self.checks_indices(engine) and not unsafe_divisions(model) and not sized_by_request(model)
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.engines.node_writer import NodeWriter
 from narrowcast.graph.facts import Facts
-from narrowcast.graph.walk import inlined, op_name, subgraphs
+from narrowcast.graph.walk import from_request, inlined, op_name
 
 _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
@@ -17,13 +17,9 @@ _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 def unsafe_divisions(model: ir.Model) -> dict[ir.Node, ir.DataType]:
     """Div and Mod nodes whose divisor may be -1. Arithmetic on shapes alone is left as it is."""
     model = inlined(model)
-    from_request = {value for graph in model.graphs() for value in graph.inputs}
-    suspects = []
-    for node in model.graph.all_nodes():
-        if subgraphs(node) or (node.op_type not in ("Shape", "Size") and from_request & set(node.inputs)):
-            from_request.update(node.outputs)
-            if op_name(node) in ("Div", "Mod"):
-                suspects.append(node)
+    held = from_request(model)
+    divisions = (node for node in model.graph.all_nodes() if op_name(node) in ("Div", "Mod"))
+    suspects = [node for node in divisions if node.outputs[0] in held]
     if not suspects:
         return {}
     facts = Facts(model)

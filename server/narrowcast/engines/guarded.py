@@ -1,11 +1,13 @@
-"""Reads the outputs that staging added to tell whether each index was in range."""
+"""Reads the outputs that staging added to tell whether each index and size was in range."""
 
 from collections.abc import Sequence
 
 from narrowcast.engines.base import Predictor, RunPlan
 from narrowcast.engines.wrapper import Wrapper
-from narrowcast.errors import InvalidInput
+from narrowcast.errors import InvalidInput, TooLarge
 from narrowcast.tensors import Tensors
+
+TOO_LARGE = "narrowcast.size"  # starts the names of the guards on sizes
 
 
 def guarded(predictor: Predictor, plan: RunPlan) -> Predictor:
@@ -26,5 +28,5 @@ class _Guarded(Wrapper):
     def _checked(self, outputs: Tensors) -> Tensors:
         for name, message in self._guards.items():
             if not outputs.pop(name).all():
-                raise InvalidInput(message)
+                raise (TooLarge if name.startswith(TOO_LARGE) else InvalidInput)(message)
         return outputs

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Graph, RunPlan
 from narrowcast.engines.division import defuse_divisions
+from narrowcast.engines.sizes import guard_sizes
 from narrowcast.graph.files import save_model
 from narrowcast.graph.guards import add_guards
 from narrowcast.graph.walk import inline_functions
@@ -21,8 +22,10 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
     if model.functions:
         inline_functions(model)
     plan = device.adapt(model, plan)
-    if not device.checks_indices(plan.engine):
-        plan = plan.model_copy(update={"guards": add_guards(model)})
+    guards = {} if device.checks_indices(plan.engine) else add_guards(model)
+    if device.partitions:  # any other may lack the guard's ops
+        guards |= guard_sizes(model)
+    plan = plan.model_copy(update={"guards": guards})
     defuse_divisions(model)  # on any device: it may leave the node to a CPU
     folder.mkdir(parents=True, exist_ok=True)
     save_model(model, folder / "model.onnx", single_file_bytes=_SINGLE_FILE_BYTES)

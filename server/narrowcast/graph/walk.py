@@ -88,6 +88,15 @@ def inlined(model: ir.Model) -> ir.Model:
     return model
 
 
+def from_request(model: ir.Model) -> set[ir.Value]:
+    """The values that may depend on what a request holds, and not only on its shapes."""
+    found = {value for graph in model.graphs() for value in graph.inputs}
+    for node in model.graph.all_nodes():
+        if subgraphs(node) or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return found
+
+
 def add_tap(graph: ir.Graph, op: str, value: ir.Value, name: str, **attributes: int) -> ir.Value:
     """Adds a node that reads `value`, right after its producer, so that the value can be freed as early."""
     node = ir.node(op, [value], attributes, outputs=[ir.Value(name=name)])

@@ -1,0 +1,39 @@
+"""A request's values cannot make a tensor of any size."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from narrowcast.engines.base import RunPlan
+from narrowcast.engines.cpu import CpuDevice
+from narrowcast.engines.staging import stage
+from narrowcast.errors import TooLarge
+from tests.networks import network, normal
+from tests.precision.converting import evaluate
+
+GROWTHS = {
+    "ConstantOfShape": "g = ConstantOfShape<value = float[1] {2}>(size)",
+    "Expand": "m = ReduceMax(x)  g = Expand(m, size)",
+    "OneHot": "i = Cast<to = 7>(x)  a = Abs(i)  n = Squeeze(size)  g = OneHot(a, n, levels)",
+    "Range": "n = Squeeze(size)  r = Range(zero, n, one)  g = Cast<to = 1>(r)",
+    "Resize": "g = Resize(x, , , size)",
+    "Resize by scales": "f = Cast<to = 1>(size)  g = Resize(x, , f)",
+    "Tile": "g = Tile(x, size)",
+}
+
+
+@pytest.mark.parametrize("growth", GROWTHS)
+def test_a_size_past_the_limit_is_refused_and_others_are_unchanged(tmp_path, growth):
+    text = f"(float[8] x, int64[1] size) => (float y) {{ {GROWTHS[growth]}  y = ReduceSum<keepdims = 0>(g) }}"
+    model, device = network(text, zero=0, one=1, levels=np.float32([0, 1])), CpuDevice(1)
+    assert not device.takes_untouched(ir.from_proto(model), "onnxruntime")
+    predictor = device.load(stage(ir.from_proto(model), device, RunPlan(engine="onnxruntime"), tmp_path))
+    feeds = {"x": normal(8), "size": np.array([16])}
+    assert predictor.run(feeds) == {"y": pytest.approx(evaluate(model, feeds)[0], rel=1e-5)}
+    with pytest.raises(TooLarge, match=f"{growth.split()[0]} .* for over 268,435,456 elements"):
+        predictor.run(feeds | {"size": np.array([1 << 29])})
+
+
+def test_a_size_that_follows_a_shape_needs_no_guard():
+    model = network("(float[n] x) => (float[n] y) { s = Shape(x)  y = ConstantOfShape(s) }")
+    assert CpuDevice(1).takes_untouched(ir.from_proto(model), "onnxruntime")
