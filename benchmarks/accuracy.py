@@ -30,7 +30,9 @@ from narrowcast.precision.evidence import Row
 from narrowcast.precision.lab import judge
 from narrowcast.precision.recipe import TOLERANCES, Recipe
 from narrowcast.precision.samples import load_samples
-from narrowcast.precision.search import CONVERTER_VERSION, find_variant
+from narrowcast.precision.version import CONVERTER_VERSION
+from narrowcast.registry.build import Order
+from narrowcast.registry.job import fulfil
 
 RESULTS = CACHE / "accuracy"
 PAGE = Path(__file__).parent.parent / "docs" / "accuracy.md"
@@ -42,15 +44,11 @@ ROUNDING = 1e-4  # the most that a batch mate may move a row
 
 
 @cache
-def samples(name, split):
-    signature = read_signature(load_model(MODELS / name / "model.onnx"))
-    return load_samples(MODELS / name / f"{split}.npz", signature, {})
-
-
-@cache
 def unseen(name):
+    signature = read_signature(load_model(MODELS / name / "model.onnx"))
+    samples = load_samples(MODELS / name / "unseen.npz", signature, {})
     with closing(reference(MODELS / name / "model.onnx")) as fp32:
-        return [Row(feeds, fp32.run(feeds)) for feeds in samples(name, "unseen").feeds]
+        return [Row(feeds, fp32.run(feeds)) for feeds in samples.feeds]
 
 
 def moved_by_mate(predictor, rows):
@@ -73,7 +71,20 @@ def build(name, method, device, folder):
         engine = STOCK_ENGINES[method]
         return Graph(path, RunPlan(engine=engine, precision="int8")), {"runs": f"int8, {engine}"}
     source = MODELS / name / "model.onnx"
-    graph, report = find_variant(source, samples(name, "samples"), method, Recipe(), device, folder, print)
+    order = Order(
+        model=source,
+        samples=MODELS / name / "samples.npz",
+        recipe=Recipe(),
+        precisions=(method,),
+        folder=folder,
+        device=device.name,
+        threads=device.threads,
+        gpu_memory=None,
+    )
+    ((_, outcome),) = fulfil(order, print)
+    if not (made := outcome.build):
+        raise Refused(outcome.refusal)
+    graph, report = Graph(folder / method / made.graph if made.graph else source, made.plan), made.report
     facts = {"runs": f"{report.chosen}, {report.engine}", "lowered": report.lowered_share}
     return graph, facts | {"report": report.model_dump()}
 

@@ -66,9 +66,16 @@ def hardware(results):
 
 
 def variants(results):
-    header = ["Variant", "Executed", "Engine", "Error on the samples", "Error on unseen inputs"]
+    header = ["Variant", "Executed", "Engine", "Lowered", "Error on the samples", "Error on unseen inputs"]
     rows = [
-        [name, one["executed"], one["engine"], figure(one["error"]), figure(one["unseen"])]
+        [
+            name,
+            one["executed"],
+            one["engine"],
+            f"{one['lowered_share']:.0%}",
+            figure(one["error"]),
+            figure(one["unseen"]),
+        ]
         for name, one in results["variants"].items()
     ]
     return table(header, rows)

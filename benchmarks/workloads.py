@@ -55,10 +55,13 @@ def real_models():
 
 
 def real(name):
+    """Padding can be skipped, so the sentence that is timed is one of the median length."""
     folder = MODELS / name
-    return Workload(
-        name, folder / "model.onnx", _rows(np.load(folder / "unseen.npz")), folder / "samples.npz"
-    )
+    feeds = _rows(np.load(folder / "unseen.npz"))
+    if "attention_mask" in feeds[0]:
+        lengths = [feed["attention_mask"].sum() for feed in feeds]
+        feeds.insert(0, feeds.pop(np.argsort(lengths, kind="stable")[len(feeds) // 2]))
+    return Workload(name, folder / "model.onnx", feeds, folder / "samples.npz")
 
 
 def mixed(name):

@@ -65,7 +65,7 @@ def checked(endpoint, work, in_flight, tolerance):
 
 def variant(server, endpoint):
     report = next(one for one in server.client.report(endpoint.model)["variants"] if one.get("default"))
-    return {key: report[key] for key in ("executed", "engine", "error", "demoted")}
+    return {key: report[key] for key in ("executed", "engine", "error", "lowered_share", "demoted")}
 
 
 def undemoted(server, endpoint, run, count):

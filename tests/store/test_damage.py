@@ -57,7 +57,7 @@ def test_a_lost_routing_costs_no_version(store, fault):
     before = store.delete("a", 2)
     if fault == "flipped":
         flip_a_bit(store, "routing/a")
-        assert store.names() == ["a"]
+        assert list(store.changes()) == ["a"]
         with pytest.raises(Damaged, match="routing/a"):
             store.routing("a")
     else:

@@ -20,7 +20,7 @@ def test_every_record_and_file_is_whole_and_none_is_taken_for_garbage(connect, t
     before = keys(store)
     store.collect()
     assert keys(store) == before
-    assert store.names() == ["scale"]
+    assert [name for name in store.changes() if store.routing(name).versions] == ["scale"]
     assert store.routing("scale").versions == (1, 2)
     for version in (1, 2):
         manifest = store.manifest("scale", version)

@@ -29,7 +29,7 @@ def test_numbers_are_never_reused(store):
     store.delete("a", 2)
     assert upload(store, "a", b"3") == 3
     store.delete("a")
-    assert store.names() == []
+    assert [name for name in store.changes() if store.routing(name).versions] == []
     with pytest.raises(InvalidInput, match="never reused"):
         upload(store, "a", b"4", number=3)
     assert upload(store, "a", b"4") == 4
@@ -84,7 +84,7 @@ def test_a_tag_changes_with_its_own_routing_only(store, other):
     seen.append(other.changes())
     assert len({tags["a"] for tags in seen}) == len(seen)
     assert len({tags["ab"] for tags in seen}) == 1
-    assert other.names() == ["ab"]
+    assert [name for name in other.changes() if other.routing(name).versions] == ["ab"]
 
 
 def test_uploads_at_once_get_a_number_each(connect, location):

@@ -8,7 +8,6 @@ import typer
 from narrowcast.cli import options
 from narrowcast.cli.groups import grouped
 from narrowcast.cli.output import console, progress, say
-from narrowcast.errors import InvalidInput
 
 if TYPE_CHECKING:
     from narrowcast.precision.recipe import Recipe
@@ -29,12 +28,8 @@ def convert(
     from narrowcast.cli.report_view import print_report
     from narrowcast.precision.offline import convert as convert_file
 
-    if len(recipe.precision) > 1:
-        raise InvalidInput(
-            f"convert writes one file, so it takes one precision, not {', '.join(recipe.precision)}"
-        )
     with fetch_model(model) as path, progress() as show:
-        given = recipe.model_dump() | {"precision": recipe.precision[0]}
+        given = recipe.model_dump() | {"precision": ",".join(recipe.precision)}
         report = convert_file(path, output, device=device, samples=samples, progress=show, **given)
     if as_json:
         print(report.model_dump_json(indent=2))

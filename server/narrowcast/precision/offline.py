@@ -41,7 +41,9 @@ def convert(
     start = time.perf_counter()
     recipe = Recipe.parse(precision=precision, **recipe_options)
     if len(recipe.precision) > 1:
-        raise InvalidInput(f"one file has one precision; got {', '.join(recipe.precision)}")
+        raise InvalidInput(
+            f"convert writes one file, so it takes one precision, not {', '.join(recipe.precision)}"
+        )
     source, target = Path(model), Path(output)
     _check_target(source, target)
     loaded = load_model(source)

@@ -26,10 +26,7 @@ from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples
 from narrowcast.precision.slots import HALVES
 from narrowcast.precision.summary import summarize
-from narrowcast.precision.version import CONVERTER_VERSION
 from narrowcast.precision.workshop import Workshop
-
-__all__ = ["CONVERTER_VERSION", "Order", "find_variant", "search"]
 
 # As many samples are used as fit in this many multiply-adds, within the bounds on their number.
 _WORK, _ROWS = 2.5e11, (64, 512)

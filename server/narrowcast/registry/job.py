@@ -1,7 +1,6 @@
 """The child process that converts, checks and tries out variants. `jobs.py` is the parent's side."""
 
 import contextlib
-import errno
 import logging
 import os
 import sys
@@ -24,6 +23,7 @@ from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples, load_samples
 from narrowcast.precision.search import find_variant
 from narrowcast.registry.build import Build, Order, Outcome, write_warm_up
+from narrowcast.registry.store.local import FULL
 from narrowcast.serving.binding import as_declared
 from narrowcast.serving.independence import batching_obstacle, rows_hold
 from narrowcast.serving.padding import find_padding, without_padding
@@ -146,7 +146,7 @@ def _explain(error: Exception) -> NarrowcastError:
         return error
     if isinstance(error, MemoryError):
         return Exhausted("the conversion ran out of memory")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in FULL:
         return Exhausted(f"the conversion could not write its files: {error.strerror}")
     _log.error("the conversion failed", exc_info=error)
     return NarrowcastError(f"the conversion failed: {type(error).__name__}: {error}")

@@ -57,7 +57,7 @@ def _owner(entry: Entry) -> str:
 class Collector:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.routings = Index(backend, "routing", _listed)
+        self._routings = Index(backend, "routing", _listed)
         self._manifests = Index(backend, "versions", _source)
         self._derived = Index(backend, "derived", lambda key, data: layout.read_derived(key, data)[0])
 
@@ -111,7 +111,7 @@ class Collector:
 
     def _listed_sources(self) -> tuple[set[str], list[str], list[str]]:
         """Returns the sources of listed versions, and the keys of unlisted and of unreadable manifests."""
-        routings = {_owner(entry): versions for entry, versions in self.routings.read().items()}
+        routings = {_owner(entry): versions for entry, versions in self._routings.read().items()}
         listed = {f"versions/{name}/{n}" for name, versions in routings.items() for n in versions or ()}
         sources, unlisted, missing = set(), [], set(listed)
         for entry, source in self._manifests.read().items():

@@ -77,12 +77,6 @@ class Store:
 
     # Models
 
-    def names(self) -> list[str]:
-        """Models that have a version, or whose routing is damaged."""
-        routings = self._collector.routings.read()
-        names = (entry.key.removeprefix("routing/") for entry, listed in routings.items() if listed != ())
-        return sorted(filter(layout.is_name, names))
-
     def changes(self) -> dict[str, str]:
         """By model, a tag that changes with its routing. A deleted model stays, with an empty routing."""
         tags = {entry.key.removeprefix("routing/"): entry.tag for entry in self._backend.list("routing")}
