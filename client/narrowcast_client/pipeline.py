@@ -37,8 +37,8 @@ class _Sent(NamedTuple):
 class Pipeline:
     """The stream is the fast path only.
 
-    A request that it cannot settle (the signature changed, it was too large, or the server went away) is
-    run again alone, where those cases are already handled. Inference changes nothing, so that is safe.
+    A request that it cannot settle (the signature changed, its bundle was too large, or the server went away)
+    is run again alone, where those cases are already handled. Inference changes nothing, so that is safe.
     """
 
     def __init__(self, inference: Inference, call: Call, timeout: float | None) -> None:
@@ -54,6 +54,7 @@ class Pipeline:
         self._unsent: list[bytes] = []  # the newest of those pending
         self._unsent_bytes, self._flushed = 0, 0.0
         self._replies: deque[bytes] = deque()
+        self._last_bundled: int | None = None  # set once bundles prove too much for the server's limits
 
     async def run(self, requests: Requests, window: int) -> AsyncGenerator[Outputs | ClientError, None]:
         """Yields the error of a request that fails alone, and raises one that would fail them all."""
@@ -100,7 +101,7 @@ class Pipeline:
         self._unsent.append(request)
         self._unsent_bytes += len(request)
         full = len(self._unsent) >= together or self._unsent_bytes >= FULL_BYTES
-        if full or time.monotonic() - self._flushed > _LINGER:
+        if full or self._last_bundled or time.monotonic() - self._flushed > _LINGER:
             self._flush()
         self._pending.append(_Sent(request_id, request, signature))
         self._pending_bytes += len(request)
@@ -125,8 +126,10 @@ class Pipeline:
         while not self._replies:
             try:
                 data = await self._stream.receive() if self._stream else None
-            except (Unavailable, ResourceExhausted):
+            except Unavailable:
                 data = None
+            except ResourceExhausted:
+                data, self._last_bundled = None, self._last_bundled or self._count
             if data is None:
                 self._drop_stream()
                 return None
@@ -140,6 +143,9 @@ class Pipeline:
             if isinstance(error, Unavailable):
                 self._drop_stream()
                 return None
+            if isinstance(error, ResourceExhausted):
+                self._last_bundled = self._last_bundled or self._count
+                return error if int(sent.id) > self._last_bundled else None
             if isinstance(error, InvalidArgument):
                 call, deadline = self._call, deadline_in(self._timeout)
                 current = await self._inference.read_signature(call.model, call.version, deadline)

@@ -18,6 +18,7 @@ from narrowcast_client import (
 from narrowcast_client.bundles import bundle
 from narrowcast_client.protos.bulk_pb2 import Bundle
 from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
+from tests.harness import Server
 from tests.networks import network, normal
 from tests.wire import Wire, output, request
 
@@ -208,3 +209,11 @@ def test_a_wrong_bundle_ends_the_stream_after_the_answers_before_it(server, data
         assert output(ModelStreamInferResponse.FromString(answer).infer_response).item() == 0
         with pytest.raises(grpc.RpcError, match=cause):
             next(replies)
+
+
+def test_infer_many_answers_all_where_a_bundle_is_over_the_servers_limit():
+    with Server("--max-message-size", 5000) as server:
+        server.upload("m", network("(float[n,256] x) => (float[n,256] y) { y = Neg(x) }"))
+        requests = [[np.full((1, 256), index, np.float32)] for index in range(16)] * 10
+        results = list(server.client.infer_many("m", requests, window=16))
+        assert [result["y"][0, 0] for result in results] == [-x[0, 0] for (x,) in requests]

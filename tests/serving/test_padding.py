@@ -19,6 +19,9 @@ ENDINGS = {
     "last token": "y = Gather<axis = 1>(h, minus)",
     "masked sum": "u = Unsqueeze(seen, last)  w = Mul(h, u)  y = ReduceSum<keepdims = 0>(w, tokens)",
     "plain mean": "y = ReduceMean<keepdims = 0>(h, tokens)",
+    "masked maximum": "u = Unsqueeze(seen, last)  w = Mul(h, u)  y = ReduceMax<keepdims = 0>(w, tokens)",
+    "a mean beside a huge channel": "r = ReduceMean<keepdims = 0>(h, tokens)  y = Add(r, huge)",
+    "third token": "y = Gather<axis = 1>(h, two)",
     "every token": "y = Identity(h)",
     "largest id": """i = ArgMax<axis = 1>(ids)  y = GatherND<batch_dims = 1>(h, i)""",
     "first token, scaled when long": """f = Gather<axis = 1>(h, zero)  n = Shape<start = 1>(ids)
@@ -30,13 +33,14 @@ def attention(ending):
     body = """e = Gather(table, ids)  q = MatMul(e, a)  k = Transpose<perm = [0, 2, 1]>(e)  s = MatMul(q, k)
         seen = Cast<to = 1>(mask)  off = Sub(one, seen)  far = Mul(off, floor)  b = Unsqueeze(far, tokens)
         m = Add(s, b)  p = Softmax(m)  v = MatMul(p, e)  h = MatMul(v, a)"""
-    numbers = {"zero": 0, "minus": -1, "limit": 200, "tokens": [1], "last": [-1]}
+    numbers = {"zero": 0, "minus": -1, "two": 2, "limit": 200, "tokens": [1], "last": [-1]}
     output = "n,t,16" if ending == "every token" else "n,16"
     return network(
         f"(int64[n,t] ids, int64[n,t] mask) => (float[{output}] y) {{ {body} {ENDINGS[ending]} }}",
         table=normal(50, 16) / 2,
         a=matrix(16, 16),
         one=np.float32(1),
+        huge=np.float32([2e6] + [0] * 15),
         floor=np.float32(-1e4),
         **numbers,
     )
@@ -63,6 +67,9 @@ def found(folder, ending, feeds):
         ("masked sum", (True, True, 512)),
         ("first token, scaled when long", (False, True, 128)),
         ("plain mean", None),
+        ("masked maximum", None),
+        ("a mean beside a huge channel", None),
+        ("third token", None),
         ("every token", None),
         ("largest id", None),
     ],

@@ -13,6 +13,7 @@ from narrowcast.engines.arrays import BFLOAT16, dense
 from narrowcast.engines.base import Execution, Graph, Predictor, RunPlan
 from narrowcast.engines.cores import usable_cores
 from narrowcast.engines.failures import load_failure, run_failure
+from narrowcast.engines.guarded import guarded
 from narrowcast.errors import Refused
 from narrowcast.tensors import Array, Tensors
 
@@ -134,7 +135,8 @@ def reference(path: Path, *, tapped: bool = False) -> Predictor:
     from narrowcast.graph.files import load_model
 
     with tempfile.TemporaryDirectory() as folder:
-        return _reference(stage(load_model(path), CpuDevice(), plan, Path(folder)))
+        graph = stage(load_model(path), CpuDevice(), plan, Path(folder))
+        return guarded(_reference(graph), graph.plan)
 
 
 def _reference(graph: Graph) -> Predictor:

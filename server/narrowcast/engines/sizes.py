@@ -17,27 +17,24 @@ _SIZING = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
     "OneHot": (1,),
+    "Pad": (1,),
     "Range": (0, 1, 2),
-    "Resize": (2, 3),
+    "Resize": (3, 2),  # its sizes, or without them its scales
     "Tile": (1,),
 }
 _FIRST_OPSET = 11  # from which Resize's operands lie there
 _SELECTABLE = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_MAX_RANK = 32
 _FLOAT = int(ir.DataType.FLOAT)
 
 
-def sized_by_request(model: ir.Model) -> dict[ir.Node, list[int]]:
-    """Such nodes of the main graph, with the positions of the operands that a request sets."""
+def sized_by_request(model: ir.Model) -> list[ir.Node]:
+    """Such nodes of the main graph."""
     model = inlined(model)
     if model.opset_imports.get("", 0) < _FIRST_OPSET:
-        return {}
+        return []
     held = from_request(model)
-    found = {
-        node: [position for position in _SIZING[op_name(node)] if operand(node, position) in held]
-        for node in model.graph
-        if op_name(node) in _SIZING
-    }
-    return {node: positions for node, positions in found.items() if positions}
+    return [node for node in model.graph if not held.isdisjoint(_sizes(node).values())]
 
 
 def guard_sizes(model: ir.Model) -> dict[str, str]:
@@ -50,9 +47,8 @@ def guard_sizes(model: ir.Model) -> dict[str, str]:
     if not nodes:
         return guards
     facts = Facts(model)
-    for node, positions in nodes.items():
-        read = _SIZING["Range"] if node.op_type == "Range" else positions
-        sizes = {position: value for position in read if (value := node.inputs[position]) is not None}
+    for node in nodes:
+        sizes = _sizes(node)
         dtype = facts.dtype(next(iter(sizes.values())))
         if dtype is None or dtype not in _SELECTABLE:
             continue
@@ -70,13 +66,46 @@ def guard_sizes(model: ir.Model) -> dict[str, str]:
     return guards
 
 
+def _sizes(node: ir.Node) -> dict[int, ir.Value]:
+    """By position. An empty operand only holds a place."""
+    given = [
+        (position, value)
+        for position in _SIZING.get(op_name(node), ())
+        if (value := operand(node, position)) is not None and value.shape != [0]
+    ]
+    return dict(given if node.op_type == "Range" else given[:1])
+
+
 def _count(writer: NodeWriter, node: ir.Node, sizes: dict[int, ir.Value]) -> ir.Value:
     """The elements of the node's result, as a float scalar, which cannot wrap around."""
-    floats = [writer.add("Cast", value, to=_FLOAT) for value in sizes.values()]
-    if node.op_type == "Range":
-        start, end, step = floats
-        floats = [writer.add("Div", writer.add("Sub", end, start), step)]
-    count = writer.add("ReduceProd", floats[0], keepdims=0)
-    if node.op_type in ("OneHot", "Tile") or (node.op_type == "Resize" and 2 in sizes):  # these are factors
-        return writer.add("Mul", count, writer.add("Cast", writer.add("Size", node.inputs[0]), to=_FLOAT))
+    add, op, source = writer.add, node.op_type, node.inputs[0]
+
+    def floats(value: ir.Value) -> ir.Value:
+        return add("Cast", value, to=_FLOAT)
+
+    def integers(*values: int) -> ir.Value:
+        return writer.constant(np.array(values))
+
+    def ones(count: int) -> ir.Value:
+        return writer.constant(np.ones(count, np.float32))
+
+    def right_aligned(shape: ir.Value) -> ir.Value:
+        longer = add("Concat", ones(_MAX_RANK), shape, axis=0)
+        return add("Slice", longer, integers(-_MAX_RANK), integers(2 * _MAX_RANK))
+
+    first, *others = map(floats, sizes.values())
+    if op == "Range":
+        first = add("Div", add("Sub", others[0], first), others[1])
+    elif op == "Expand":
+        first = add("Max", right_aligned(first), right_aligned(floats(add("Shape", source))))
+    elif op == "Pad":
+        shape, axes = floats(add("Shape", source)), operand(node, 3)
+        before = add("Max", shape if axes is None else add("Gather", shape, axes), ones(1))
+        added = add("MatMul", ones(2), add("Reshape", first, integers(2, -1)))
+        first = add("Div", add("Add", before, added), before)
+    count = add("ReduceProd", first, keepdims=0)
+    if op in ("OneHot", "Pad", "Tile") or (op == "Resize" and 2 in sizes):  # the count is a factor
+        return add(
+            "Mul", count, add("Max", floats(add("Size", source)), writer.constant(np.array(1, np.float32)))
+        )
     return count

@@ -88,9 +88,9 @@ def inlined(model: ir.Model) -> ir.Model:
     return model
 
 
-def from_request(model: ir.Model) -> set[ir.Value]:
+def from_request(model: ir.Model, apart_from: str | None = None) -> set[ir.Value]:
     """The values that may depend on what a request holds, and not only on its shapes."""
-    found = {value for graph in model.graphs() for value in graph.inputs}
+    found = {value for graph in model.graphs() for value in graph.inputs if value.name != apart_from}
     for node in model.graph.all_nodes():
         if subgraphs(node) or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
             found.update(node.outputs)

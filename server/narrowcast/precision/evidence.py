@@ -75,6 +75,7 @@ def gather(
     samples = replace(samples, feeds=[*samples.feeds, *derived])
     feeds = shuffled(samples)[:limit]
     rows, seconds = _answer(path, feeds, made_up)
+    rows = [row._replace(feeds=samples.as_run(row.feeds)) for row in rows]
     notes = []
     if samples.generated and len(defined := [row for row in rows if not _has_nan(row)]) >= FEW:
         rows = defined

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,8 @@ class Samples:
     feeds: list[Tensors]  # each a valid request, as small as the model allows
     origin: str
     generated: bool = False
+    # What a variant's engine gets for a feed. fp32, which it is held to, gets the feed itself.
+    as_run: Callable[[Tensors], Tensors] = dict
 
 
 def check_shapes(signature: Signature, shapes: Shapes) -> None:
