@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from narrowcast.cli.launch import LocalServer
 from narrowcast_client import Client
+from tests.programs import wait_until
 
 
 class Server(LocalServer):
@@ -65,8 +66,12 @@ class Server(LocalServer):
         )
 
     def stored(self):
-        """The store's files, by relative path."""
-        return {str(path.relative_to(self.store)) for path in Path(self.store).rglob("*") if path.is_file()}
+        """The store's files, by relative path. Unlike rglob, os.walk forgives a folder that vanishes."""
+        return {
+            str(Path(folder, name).relative_to(self.store))
+            for folder, _, names in os.walk(self.store)
+            for name in names
+        }
 
     def jobs(self):
         """The ids of the server's child processes."""
@@ -76,6 +81,18 @@ class Server(LocalServer):
                 if int(stat.read_text().rpartition(")")[2].split()[1]) == self.process.pid:
                     children.append(int(stat.parent.name))
         return children
+
+    def signal_job(self, number):
+        """Waits for a conversion process, signals it and returns its id."""
+
+        def started():  # stopping a child before its exec would block the thread that starts it
+            for job in self.jobs():
+                with contextlib.suppress(OSError):
+                    if b"narrowcast.registry.job" in Path(f"/proc/{job}/cmdline").read_bytes():
+                        return job
+
+        os.kill(job := wait_until(started), number)
+        return job
 
     def resident_bytes(self, field="VmRSS"):
         return (

@@ -35,7 +35,7 @@ def test_the_alert_rules_pass_their_cases():
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    binary, folder, port = program("prometheus"), tmp_path_factory.mktemp("prometheus"), free_port()
+    binary, folder = program("prometheus"), tmp_path_factory.mktemp("prometheus")
     with Server() as server:
         server.upload("linear", linear(1), precision=["fp32", "fp16"])
         config = (DEPLOY / "prometheus/prometheus.yml").read_text()
@@ -56,6 +56,7 @@ def prometheus(tmp_path_factory):
                 ("unknown", X),
             ]
         )
+        port = free_port()  # late, so that nothing else takes it first
         with (
             running([*command, f"--web.listen-address=127.0.0.1:{port}"], port, folder / "log"),
             triton.InferenceServerClient(server.grpc) as stock,

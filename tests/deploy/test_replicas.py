@@ -34,6 +34,7 @@ def replicas(start_replica):
         servers = list(pool.map(lambda _: start_replica(), range(3)))
     servers[0].upload("linear", linear(1), precision=["fp16"])
     wait_until(lambda: all(server.metric("loaded", model="linear", precision="fp16") for server in servers))
+    wait_until(lambda: all(server.client.ready("linear") for server in servers))  # routes follow the load
     return servers
 
 

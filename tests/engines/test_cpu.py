@@ -1,5 +1,6 @@
 """What is particular to the CPU's two engines."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -158,6 +159,7 @@ def test_a_pool_holds_its_weights_once_and_gives_them_back(engine, tmp_path):
     feeds = {"x": normal(1, 4096)}
     with closing(device.load(graph)) as first:  # pages in the runtime's own code
         first.run(feeds)
+    gc.collect()  # or earlier tests' garbage may go while we measure
     start = resident()
     pool = device.load_pool(graph)
     for predictor in pool:

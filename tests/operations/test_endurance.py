@@ -14,6 +14,7 @@ import pytest
 from narrowcast_client import ClientError
 from tests.harness import Server
 from tests.networks import dense, heavy, normal, scaled
+from tests.programs import wait_until
 from tests.wire import Wire, request
 
 FULL = bool(os.environ.get("SOAK"))
@@ -168,6 +169,7 @@ def test_memory_is_steady_under_traffic():
 
         with traffic(call, 8) as answers:
             time.sleep(10 if FULL else 2)
+            wait_until(lambda: len(answers) >= 2000)  # engines keep a kernel for each batch size they meet
             before = server.resident_bytes()
             time.sleep(seconds)
             after = server.resident_bytes()

@@ -5,13 +5,14 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from narrowcast_client import DataLoss, ResourceExhausted
+from narrowcast_client import DataLoss, DeadlineExceeded, ResourceExhausted
 from tests.harness import Server
 from tests.networks import dense, normal, scaled, slow
 from tests.programs import wait_until
@@ -33,14 +34,24 @@ def upload_and_signal(server, number):
     wait_until(lambda: not server.jobs())
     with ThreadPoolExecutor() as pool:
         upload = pool.submit(server.upload, "m", dense(), precision="bf16")
-        os.kill(wait_until(server.jobs)[0], number)
+        server.signal_job(number)
         assert factor(server, "m") == 2
         return upload.exception()
 
 
+def upload_in_time(server, model):
+    """Conversions run at low priority, so on a busy machine a sound one may miss a short timeout too."""
+
+    def attempt():
+        with suppress(DeadlineExceeded):
+            return server.upload("m", model)
+
+    return wait_until(attempt, 120)
+
+
 def test_a_conversion_that_crashes_is_killed_or_hangs_costs_one_upload():
     with Server("--conversion-timeout", 8) as server:
-        server.upload("m", scaled(2))
+        upload_in_time(server, scaled(2))
         before = server.stored()
         for number, code, cause in (
             (signal.SIGSEGV, "INTERNAL", "crashed"),
@@ -50,7 +61,7 @@ def test_a_conversion_that_crashes_is_killed_or_hangs_costs_one_upload():
             error = upload_and_signal(server, number)
             assert error.code == code and cause in str(error)
             assert server.stored() == before and not server.jobs()
-        assert server.upload("m", scaled(3)).version == 2
+        assert upload_in_time(server, scaled(3)).version == 2
 
 
 def test_a_conversion_past_its_memory_limit_is_ended():
@@ -125,14 +136,12 @@ def test_damage_is_named_or_mended_and_the_rest_serve(tmp_path):
     with Server(store=tmp_path) as server:
         for name, k in (("broken", 2), ("sound", 3), ("unlisted", 4)):
             server.upload(name, scaled(k))
-        uploads = server.stored()
+        spared = {model.SerializeToString() for model in (scaled(3), scaled(4), dense())}
         server.upload("lowered", dense(), precision="bf16")
         expected = server.client.infer("lowered", [normal(1, 32)])["y"]
         for path in map(tmp_path.joinpath, server.stored()):
-            is_variant = str(path.relative_to(tmp_path)) not in uploads and path.stat().st_size < 4096
-            if path.name == "model.onnx" and (
-                is_variant or path.read_bytes() == scaled(2).SerializeToString()
-            ):
+            # What is left is the upload of "broken" and the variant of "lowered".
+            if path.name == "model.onnx" and path.read_bytes() not in spared:
                 flip_a_byte(path)
     (record,) = (
         path
@@ -186,7 +195,7 @@ def test_readiness_waits_for_the_stored_defaults(tmp_path):
             record.unlink()  # so that the next start has to convert, in a process that can be held still
 
     with Server(store=tmp_path, ready=False) as server, triton.InferenceServerClient(server.grpc) as stock:
-        os.kill(job := wait_until(server.jobs)[0], signal.SIGSTOP)
+        job = server.signal_job(signal.SIGSTOP)
         assert stock.is_server_live() and not stock.is_server_ready()
         os.kill(job, signal.SIGCONT)
         wait_until(stock.is_server_ready)
@@ -205,7 +214,7 @@ def test_health_and_other_models_answer_while_streams_uploads_and_waiters_are_sa
         server.upload("lazy", dense())
         wait_until(lambda: not server.jobs())
         waiters = [wire.infer.future(request("lazy:bf16", {"x": normal(1, 32)}))]
-        os.kill(job := wait_until(server.jobs)[0], signal.SIGSTOP)
+        job = server.signal_job(signal.SIGSTOP)
         waiters += [wire.infer.future(request("lazy:bf16", {"x": normal(1, 32)})) for _ in range(299)]
         stream = wire.channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
         streams, uploads = (

@@ -54,6 +54,7 @@ class Paced(CpuDevice):
     def __init__(self, milliseconds, spoil=lambda graph: 1):
         super().__init__(1)
         self._milliseconds, self._spoil = milliseconds, spoil
+        self.saturates_int8 = True  # so that int8 has the same error on every CPU
 
     def native(self, precision):
         return precision in ("fp32", "bf16", "int8")

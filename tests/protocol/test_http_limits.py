@@ -131,7 +131,7 @@ def test_a_caller_that_hangs_up_leaves_the_queue(served, padding):
         wait_until(lambda: served.metric("queue_depth", model="slow"))
         assert fetch(served, "/v2/health/ready").status == 200
     wait_until(lambda: not served.metric("queue_depth", model="slow"))
-    assert served.metric("requests_total", model="slow", code="CANCELLED") > before
+    wait_until(lambda: served.metric("requests_total", model="slow", code="CANCELLED") > before)
 
 
 def test_stopping_finishes_calls_and_waits_for_no_idle_client():
@@ -179,7 +179,7 @@ def test_connections_past_the_limit_are_closed():
 
 
 def test_stalled_clients_are_dropped_and_waiting_ones_are_not(monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE", 0.2)
+    monkeypatch.setattr(connection, "PATIENCE", 1.0)
     callers = {}
 
     async def app(scope, receive, send):
@@ -187,7 +187,7 @@ def test_stalled_clients_are_dropped_and_waiting_ones_are_not(monkeypatch):
         while (await receive()).get("more_body"):
             pass
         if scope["path"] == "/waits":
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(4 * connection.PATIENCE)
         await Response(bytes(32 << 20 if scope["path"] == "/unread" else 1))(scope, receive, send)
 
     with bare_server(app) as server, ExitStack() as stack:

@@ -152,11 +152,12 @@ def test_a_stream_answers_in_order_and_outlives_bad_requests(served):
 
 
 def test_requests_on_one_stream_share_batches(served):
-    served.upload("streamed", heavy(layers=8, width=256))
+    served.upload("streamed", heavy())
     with closing(Triton(served, "grpc")) as triton:
         triton.start_stream(lambda result, error: None)
+        inputs = [triton.input("h0", normal(1, 24, 512))]  # far slower to run than to send
         for _ in range(100):
-            triton.async_stream_infer("streamed", [triton.input("h0", normal(1, 16, 256))])
+            triton.async_stream_infer("streamed", inputs)
         triton.stop_stream()
     assert served.metric("requests_total", model="streamed", code="OK") == 100
     assert served.metric("batch_size_count", model="streamed") < 100

@@ -3,10 +3,18 @@
 import numpy as np
 import pytest
 
+from tests.harness import Server
 from tests.networks import matrix, network, normal, relative
 from tests.wire import Wire, request
 
 IDS, X = np.array([[1, 2, 3]]), normal(1, 16)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Not the shared one: an error lists only the first few models, and others' replays add series."""
+    with Server() as running:
+        yield running
 
 
 @pytest.fixture(scope="module")

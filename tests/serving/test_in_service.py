@@ -79,6 +79,7 @@ def test_drift_demotes_until_promote_and_no_input_reaches_the_disk(drifting, tmp
         assert server.metric("demoted", model="m", precision="int8") == 1
         assert server.metric("live_error", model="m", precision="int8") > 0.05
         assert "DEMOTED" in server.run("models").stdout
+        wait_until(lambda: b"1:int8" in (tmp_path / "routing/m").read_bytes())  # written in the background
     assert not any(
         live(0)[0, 0].tobytes() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
     )

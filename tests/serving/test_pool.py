@@ -10,8 +10,15 @@ from tests.networks import heavy, matrix, network, normal, relative, scaled, slo
 from tests.programs import wait_until
 from tests.wire import Wire, output, request
 
-LONG = {"x": np.zeros(1), "steps": np.array(1_500_000)}
+LONG = {"x": np.zeros(1), "steps": np.array(3_000_000)}
 SHORT = {"x": np.zeros(1), "steps": np.array(1)}
+
+
+@pytest.fixture(scope="module")
+def server():
+    """With one thread, requests queue and slices stay small however many cores there are."""
+    with Server("--threads", 1) as running:
+        yield running
 
 
 def together(server, messages):

@@ -7,6 +7,7 @@ import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from narrowcast.engines.cpu import CpuDevice
 from narrowcast_client.codec import DTYPES
 from tests.networks import matrix, network, normal, relative
 from tests.wire import Wire, output, request
@@ -39,7 +40,8 @@ def two_inputs(server):
         **weights,
     )
     report = server.upload("two", model, precision=["fp32", "fp16", "bf16", "int8"]).report
-    assert {"onnxruntime", "openvino"} <= {variant["engine"] for variant in report["variants"]}
+    engines = {variant["precision"]: variant["engine"] for variant in report["variants"]}
+    assert (engines["fp32"], engines["bf16"]) == ("onnxruntime", CpuDevice().engines("bf16")[0])
     return lambda a, b: a @ weights["w0"] + weights["b0"] + b @ weights["w1"] + weights["b1"]
 
 

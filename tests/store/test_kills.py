@@ -11,6 +11,7 @@ from tests.programs import wait_until
 from tests.store.contents import digests, keys, manifest_of, model_bytes, put, read, upload
 
 DISK_CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir"}
+SHORT_TERM = 4.0  # a pause of a third of this costs a live holder its lease
 
 
 def rollout(location):
@@ -67,7 +68,7 @@ def test_a_kill_at_any_step_leaves_listed_versions_whole_and_no_garbage(tmp_path
 
 
 def hold_until_killed(location):
-    leases.TERM = 1.0
+    leases.TERM = SHORT_TERM
     store = Store(location)
     with store.workspace() as workspace, store.claim("variant"):
         put(workspace, b"half an upload")
@@ -82,7 +83,7 @@ def test_a_workspace_and_a_claim_die_with_their_process(connect, location, store
         assert len(digests(store)) == 1
         assert os.path.exists(scratch)
         process.kill()
-    monkeypatch.setattr(leases, "TERM", 1.0)
+    monkeypatch.setattr(leases, "TERM", SHORT_TERM)
     with store.claim("variant"):
         wait_until(lambda: not digests(connect(location)))
     assert not os.path.exists(scratch)

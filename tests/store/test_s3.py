@@ -47,10 +47,10 @@ def test_a_write_that_is_sent_twice_counts_once(store, monkeypatch):
 
 
 def test_a_lease_that_is_renewed_outlives_its_term(store, other, monkeypatch):
-    monkeypatch.setattr(leases, "TERM", 1.5)
+    monkeypatch.setattr(leases, "TERM", 3.0)
     other._backend.try_lock("locks/probe").release()  # so that it knows the server's time
     with store._backend.lock("locks/test"):
-        time.sleep(3.6)
+        time.sleep(leases.TERM + 2.1)  # the server's clock counts whole seconds
         assert other._backend.try_lock("locks/test") is None
 
 
