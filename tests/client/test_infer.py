@@ -153,7 +153,7 @@ def test_infer_many_answers_what_a_failing_source_gave(client):
 
 
 def test_streams_that_are_left_early_are_closed(client):
-    for _ in range(150):  # more than the server would hold open
+    for _ in range(300):  # more than the server would hold open
         results = client.infer_many(DIFFERENCE, itertools.cycle(rows(1)), window=2)
         assert next(results)["y"].item() == -1
         results.close()
