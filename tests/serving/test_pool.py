@@ -1,6 +1,8 @@
 """Batching, bounded queues and fair shares, seen from outside."""
 
 import contextlib
+import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -181,3 +183,20 @@ def test_higher_priority_runs_first(narrow):
             wait_until(lambda: narrow.metric("queue_depth", model="slow") == len(calls))
         wait_until(lambda: len(finished) == 3)
     assert finished == [1, 3, 0]
+
+
+def test_threads_stop_preempting_only_while_requests_share_batches(server):
+    try:
+        subprocess.run(["chrt", "--batch", "0", "true"], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this system does not let a process choose SCHED_BATCH")
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("the tests run under a policy of their own")
+    server.upload("crowded", heavy())
+
+    def policy_under_load():
+        together(server, [request("crowded", {"h0": normal(1, 8, 512)})] * 32)
+        return os.sched_getscheduler(server.process.pid)
+
+    wait_until(lambda: policy_under_load() == os.SCHED_BATCH)
+    wait_until(lambda: os.sched_getscheduler(server.process.pid) == os.SCHED_OTHER)

@@ -11,6 +11,7 @@ import numpy as np
 from narrowcast.engines.base import Predictor
 from narrowcast.errors import DeviceLost, NarrowcastError
 from narrowcast.lanes import Lane
+from narrowcast.serving.preemption import PREEMPTION
 from narrowcast.serving.queue import Dropped, Queue, Work
 from narrowcast.serving.request import Start
 from narrowcast.tensors import Tensors
@@ -159,11 +160,10 @@ class Scheduler:
         started = time.monotonic()
         try:
             if len(works) == 1:
-                rows, answers = (
-                    works[0].layout.rows,
-                    [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)],
-                )
+                rows = works[0].layout.rows
+                answers = [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)]
             else:
+                PREEMPTION.crowded_at = started
                 rows, answers = _run_joined(batch.predictor, works)
         except Exception as error:
             if isinstance(error, DeviceLost):
@@ -200,6 +200,7 @@ class Scheduler:
                         self._settle(queue)
             _fail(dropped)
             self.start_queued()
+            PREEMPTION.adjust()
 
 
 def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tensors:
