@@ -85,8 +85,6 @@ class Pools:
             if name not in self._opened:
                 settings = self._settings
                 device = open_device(name, threads=settings.threads, gpu_memory=settings.gpu_memory)
-                self._opened[name] = self._opened[device.name] = (
-                    device,
-                    Scheduler(device.slots, settings.stall_timeout),
-                )
+                scheduler = Scheduler(device, settings.stall_timeout)
+                self._opened[name] = self._opened[device.name] = device, scheduler
             return self._opened[name]

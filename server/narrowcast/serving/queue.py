@@ -58,6 +58,7 @@ class Queue:
         self.waiting: list[Work] = []
         self.clock = 0.0  # compute time received, for fair shares
         self.last_seconds = float("inf")  # of the latest batch
+        self.instant: Layout | None = None  # that batch's, if it was one request and took next to no time
         self.on_drained: Callable[[], None] | None = None  # set once it takes no more work
         self.limits = limits
         self._size = 0

@@ -13,6 +13,7 @@ class Start(Enum):
 
     WORKER = "on another thread"
     HERE = "on the submitting thread, which has nothing else to do"
+    HERE_IF_INSTANT = "on the submitting thread if the same shapes have just taken less time than a handover"
     LATER = "at `start_queued`, since more requests that could share its batch may be at hand"
 
 

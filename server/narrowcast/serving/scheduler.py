@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.engines.base import Predictor
+from narrowcast.engines.base import Device, Predictor
 from narrowcast.errors import DeviceLost, NarrowcastError
 from narrowcast.lanes import Lane
 from narrowcast.serving.preemption import PREEMPTION
@@ -23,6 +23,7 @@ _TICK = 0.05
 _QUANTUM = 0.1
 # A variant whose batches are shorter than this never waits for another's.
 _BRIEF = 0.002
+_INSTANT = 0.0003
 
 
 @dataclass(slots=True, eq=False)
@@ -39,8 +40,9 @@ class Scheduler:
     There is no batching timer: a batch is whatever queued while the predictors were busy.
     """
 
-    def __init__(self, slots: int, stall_timeout: float) -> None:
-        self._slots = slots
+    def __init__(self, device: Device, stall_timeout: float) -> None:
+        self._slots = device.slots
+        self._steady = device.name == "cpu"  # any other may have to wait, whatever the request
         self._stall_timeout = stall_timeout
         self._lock = threading.Lock()
         self._backlog: dict[Queue, None] = {}
@@ -62,7 +64,8 @@ class Scheduler:
                 queue.clock = max(queue.clock, self._clock)  # idle time earns no credit
             batch = None if start is Start.LATER else self._next(now, dropped)
         _fail(dropped)
-        if batch and start is Start.HERE and batch.works[0] is work:
+        here = start is Start.HERE or (start is Start.HERE_IF_INSTANT and work.layout == queue.instant)
+        if batch and here and batch.works[0] is work:
             batch = self._run(batch)
         if batch:
             self._workers.submit(self._work, batch)
@@ -148,6 +151,10 @@ class Scheduler:
             self._running.remove(batch)
             queue.idle.append(batch.predictor)
             queue.last_seconds = now - batch.started
+            # Where rows are independent there is no loop over the inputs, so their shapes set the time.
+            layout = batch.works[0].layout
+            instant = self._steady and queue.last_seconds < _INSTANT and layout.batch_key is not None
+            queue.instant = layout if instant and len(batch.works) == 1 else None
             queue.clock += queue.last_seconds
             if batch.works[0].counted:
                 self._last_traffic = now

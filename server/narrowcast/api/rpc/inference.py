@@ -62,7 +62,7 @@ class InferenceCalls:
         for stream in list(self._streams):
             stream.stop()
 
-    def ask(self, call: Call, data: bytes, start: Start = Start.WORKER) -> _Asked:
+    def ask(self, call: Call, data: bytes, start: Start) -> _Asked:
         """Any error is the answer's."""
         inference, request_id = self._inference, ""
         try:
@@ -115,11 +115,11 @@ class _Unary:
             _fail(self._call, InvalidInput("ModelInfer needs a request"))
         elif len(data) > _SMALL:
             self._lane.submit(self._ask, data)
-        else:
-            self._ask(data)
+        else:  # beside other calls, it may as well wait for a batch
+            self._ask(data, Start.HERE_IF_INSTANT if len(self._open) == 1 else Start.WORKER)
 
-    def _ask(self, data: bytes) -> None:
-        request_id, answer, wishes = self._service.ask(self._call, data)
+    def _ask(self, data: bytes, start: Start = Start.WORKER) -> None:
+        request_id, answer, wishes = self._service.ask(self._call, data, start)
         self._answer = answer
         if self._ended:
             answer.cancel()
