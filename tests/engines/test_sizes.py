@@ -49,6 +49,12 @@ def test_the_reference_of_a_bf16_model_shows_no_guard(tmp_path):
     assert list(reference(path).run({"x": normal(8), "size": np.array([2])})) == ["y"]
 
 
+def test_generated_inputs_stay_inside_the_limit(server):
+    model = network("(float[1,3,4,5] x, int64[8] pads) => (float[?,?,?,?] y) { y = Pad(x, pads) }")
+    server.upload("padded", model)
+    assert server.client.infer("padded", [normal(1, 3, 4, 5), [1] * 8])["y"].shape == (3, 5, 6, 7)
+
+
 def test_a_size_that_follows_a_shape_needs_no_guard():
     model = network("(float[n] x) => (float[n] y) { s = Shape(x)  y = ConstantOfShape(s) }")
     assert CpuDevice(1).takes_untouched(ir.from_proto(model), "onnxruntime")

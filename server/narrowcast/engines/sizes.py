@@ -3,6 +3,8 @@
 Most tensors grow with the request, whose size is limited. A few ops take a size from its values instead.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,12 +30,12 @@ _MAX_RANK = 32
 _FLOAT = int(ir.DataType.FLOAT)
 
 
-def sized_by_request(model: ir.Model) -> list[ir.Node]:
-    """Such nodes of the main graph."""
+def sized_by_request(model: ir.Model, sources: Collection[ir.Value] | None = None) -> list[ir.Node]:
+    """Such nodes of the main graph. With `sources`, only those that these inputs reach."""
     model = inlined(model)
     if model.opset_imports.get("", 0) < _FIRST_OPSET:
         return []
-    held = from_request(model)
+    held = from_request(model, sources)
     return [node for node in model.graph if not held.isdisjoint(_sizes(node).values())]
 
 

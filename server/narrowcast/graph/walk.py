@@ -1,6 +1,6 @@
 """Ways through a model's graphs, nodes and tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -88,9 +88,13 @@ def inlined(model: ir.Model) -> ir.Model:
     return model
 
 
-def from_request(model: ir.Model, apart_from: str | None = None) -> set[ir.Value]:
-    """The values that may depend on what a request holds, and not only on its shapes."""
-    found = {value for graph in model.graphs() for value in graph.inputs if value.name != apart_from}
+def from_request(model: ir.Model, sources: Collection[ir.Value] | None = None) -> set[ir.Value]:
+    """The values that may depend on what a request holds, and not only on its shapes.
+
+    `sources` narrows that to some of the model's inputs.
+    """
+    found = set(model.graph.inputs if sources is None else sources)
+    found.update(value for graph in model.graph.subgraphs() for value in graph.inputs)
     for node in model.graph.all_nodes():
         if subgraphs(node) or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
             found.update(node.outputs)

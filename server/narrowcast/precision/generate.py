@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from narrowcast.engines.base import Predictor
 from narrowcast.engines.ort import reference
+from narrowcast.engines.sizes import sized_by_request
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.files import save_model
@@ -29,6 +30,7 @@ MAX_FEED_BYTES = 1 << 30
 MAX_TRIALS = 80
 
 _LENGTHS = (48, 16, 8, 128, 4, 1, 2, 3, 16000, 512)  # 16000 is a second of audio
+_SMALL_SIZES = (1, 8)  # for integers that set the size of a tensor
 _SIDES = (224, 256, 384, 32, 28, 64, 128, 299, 512, 640, 8, 1)
 
 
@@ -63,7 +65,10 @@ class _Maker:
     def __init__(self, model: ir.Model, signature: Signature, shapes: Shapes) -> None:
         self.specs = [spec for spec in signature.inputs if not spec.optional]
         self._shapes = shapes
-        self._valid = likely_ranges(Facts(inlined(model)))
+        model = inlined(model)
+        suspects = model.graph.inputs if sized_by_request(model) else ()
+        sizing = [value.name or "" for value in suspects if sized_by_request(model, [value])]
+        self._valid = dict.fromkeys(sizing, _SMALL_SIZES) | likely_ranges(Facts(model))
         for bound in signature.bounds:
             # The negative half names the same rows again.
             self._valid[bound.input] = (min(max(bound.low, 0), max(bound.high, bound.low)), bound.high)

@@ -74,7 +74,7 @@ def _guesses(signature: Signature, rows: list[Tensors]) -> Iterator[Padding]:
 
 def _chooses_by_value(path: Path, mask: str) -> bool:
     model = inlined(load_model(path))
-    held = from_request(model, apart_from=mask)
+    held = from_request(model, [value for value in model.graph.inputs if value.name != mask])
     return any(n.op_type in _CHOOSING and not held.isdisjoint(n.inputs) for n in model.graph.all_nodes())
 
 
