@@ -71,7 +71,7 @@ interop: $(INSTALLED) .cache/interop/installed
 		grpcurl sysroot_linux-64=2.39 libstdcxx openssl zlib
 	touch $@
 
-# The endurance tests at full length: about 20 minutes.
+# The endurance tests at full length: about 15 minutes.
 .PHONY: soak
 soak: $(INSTALLED)
 	SOAK=1 $(BIN)/pytest --capture=no tests/operations/test_endurance.py
