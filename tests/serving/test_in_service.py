@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from narrowcast_client import InvalidArgument
 from tests.harness import Server
 from tests.networks import dense, matrix, network, normal, relative
 from tests.programs import wait_until
@@ -39,6 +40,25 @@ def test_nan_is_not_lost_in_a_lowered_variant(server):
     answer = server.client.infer("nan", [x])
     assert answer.precision == "fp32"
     np.testing.assert_array_equal(answer["y"], server.client.infer("nan:fp32", [x])["y"])
+
+
+def test_a_request_that_fails_in_the_engine_gets_no_other_callers_answer():
+    body = "{ n = Shape<start=1, end=2>(x) p = Slice(table, zero, n) h = MatMul(x, w) y = Add(h, p) }"
+    model = network(
+        f"(float[b, n, 32] x) => (float[b, n, 32] y) {body}",
+        w=matrix(32, 32),
+        table=normal(16, 32),
+        zero=np.array([0]),
+    )
+    with Server("--threads", 1) as server:
+        server.upload("m", model, precision="bf16", samples={"x": normal(32, 8, 32)})
+        for seed in range(3):
+            x = normal(1, 8, 32, seed=seed)
+            answer = server.client.infer("m", [x])
+            assert answer.precision == "bf16"
+            assert relative(answer["y"], x @ matrix(32, 32) + normal(16, 32)[:8]) < 0.02
+            with pytest.raises(InvalidArgument, match=r"'x' \[1, 17, 32\]"):
+                server.client.infer("m", [normal(1, 17, 32)])
 
 
 def test_a_variant_that_holds_is_measured_and_left_alone(server):

@@ -24,6 +24,7 @@ _NOISE = re.compile(
     r"|Load model from \S+ failed:"
     r"|Non-zero status code returned "
     r"|Status Message: "
+    r"|While validating node '.*?' with friendly_name"
     rf"|Exception from {_SOURCE_FILE}:\d+:"
     rf"|Check '.*?' failed at {_SOURCE_FILE}:\d+:"
     rf"|file={_SOURCE_FILE} ; line=\d+ ;"
