@@ -146,6 +146,72 @@ def test_predictors_that_share_weights_run_at_once(engine, tmp_path):
         assert len(list(threads.map(work, range(len(pool))))) == 2
 
 
+def positioned():
+    """Like a text model: a row may be no longer than the table of positions. `size` reshapes the result."""
+    body = """{ r = Relu(x)  n = Shape<start=1>(x)  p = Slice(table, zero, n)  t = Tanh(p)  s = Add(r, t)
+        y = Reshape(s, size) }"""
+    return model_of(
+        f"(float[1, n] x, int64[2] size) => (float[k, m] y) {body}", table=W[0], zero=np.array([0])
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 2, 9])
+@pytest.mark.parametrize("bad", [(65, -1), (9, 7)], ids=["by shape", "by value"])
+def test_a_failed_run_neither_gets_the_last_answer_nor_spoils_the_next(threads, bad, tmp_path):
+    device = CpuDevice(threads)
+    pool = device.load_pool(stage(positioned(), device, RunPlan(engine="openvino"), tmp_path))
+
+    def work(index):
+        for seed in range(6):
+            x = normal(1, 8, seed=10 * index + seed)
+            y = pool[index].run({"x": x, "size": np.array([1, -1])})["y"]
+            np.testing.assert_allclose(y, np.maximum(x, 0) + np.tanh(W[0, :8]), atol=1e-5)
+            if index == 0 and (seed == 0 or len(pool) == 1 or bad[1] == -1):
+                with pytest.raises(InvalidInput, match="'x'"):
+                    pool[index].run({"x": normal(1, bad[0]), "size": np.array([1, bad[1]])})
+
+    with ThreadPoolExecutor(2) as callers:
+        list(callers.map(work, range(len(pool))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
+def test_a_run_fails_where_openvino_takes_fewer_threads_than_it_is_given(tmp_path):
+    graph = stage(positioned(), CPU, RunPlan(engine="openvino"), tmp_path)
+    result = run_python(f"""
+import os, numpy as np
+os.sched_setaffinity(0, {{min(os.sched_getaffinity(0))}})
+from narrowcast.engines.base import Graph, RunPlan
+from narrowcast.engines.cpu import CpuDevice
+predictor = CpuDevice(2).load(Graph({str(graph.path)!r}, RunPlan(engine="openvino")))
+for length in (8, 65):
+    print(predictor.run({{"x": np.ones((1, length), np.float32), "size": np.array([1, -1])}})["y"].shape)
+""")
+    assert result.stdout == "(1, 8)\n" and "InvalidInput" in result.stderr
+
+
+def test_shapes_that_cannot_fit_do_not_have_the_graph_compiled_again_and_again(tmp_path, monkeypatch):
+    from narrowcast.engines import ov_program
+
+    with loaded(positioned(), CPU, "openvino", tmp_path) as predictor:
+        compilations, compile_ = [], ov_program.Compiled
+        monkeypatch.setattr(ov_program, "Compiled", lambda *terms: compilations.append(1) or compile_(*terms))
+        for length in range(65, 70):
+            with pytest.raises(InvalidInput):
+                predictor.run({"x": normal(1, length), "size": np.array([1, -1])})
+            predictor.run({"x": normal(1, 8), "size": np.array([1, -1])})
+    assert len(compilations) == 1
+
+
+def test_openvino_rounds_a_products_input_to_the_nearest_bf16(tmp_path):
+    if not CPU.native("bf16"):
+        pytest.skip("this CPU has no bf16 instructions")
+    body = "{ narrow = Cast<to=16>(x) y = MatMul(narrow, w) }"
+    model = model_of(f"(float[n, 64] x) => (bfloat16[n, 64] y) {body}", w=np.eye(64).astype(bfloat16))
+    x = normal(300, 64) * np.float32([[1e-25], [1], [1e37]]).repeat(100, axis=0)
+    with loaded(model, CPU, "openvino", tmp_path, precision="bf16") as predictor:
+        assert np.mean(predictor.run({"x": x})["y"] == x.astype(bfloat16)) > 0.999  # ties may go either way
+
+
 @BOTH
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_pool_holds_its_weights_once_and_gives_them_back(engine, tmp_path):
@@ -209,7 +275,8 @@ CpuDevice().load(Graph({str(graph.path)!r}, RunPlan(engine="openvino")))
 
 def test_without_openvino_a_load_is_refused_so_that_the_next_engine_is_tried(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    monkeypatch.delitem(sys.modules, "narrowcast.engines.ov", raising=False)
+    for module in ("ov", "ov_program"):
+        monkeypatch.delitem(sys.modules, f"narrowcast.engines.{module}", raising=False)
     with (
         pytest.raises(Refused, match="openvino cannot be imported"),
         loaded(half_bf16(), CPU, "openvino", tmp_path),

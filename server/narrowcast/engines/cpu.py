@@ -57,11 +57,14 @@ class CpuDevice(Device):
         return engine == ONNXRUNTIME
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
-        from narrowcast.engines import adapters
+        from narrowcast.engines import adapters, nearest
 
         if plan.engine == OPENVINO:
             adapters.skip_norm_casts(model)
-            return plan.model_copy(update={"exact_up_to": adapters.openvino_limits(model)})
+            limits = adapters.openvino_limits(model)
+            if self.native("bf16"):  # elsewhere it drops the casts
+                nearest.round_before_casts(model)
+            return plan.model_copy(update={"exact_up_to": limits})
         adapters.widen_bf16(model)
         return plan
 
