@@ -13,6 +13,7 @@ from narrowcast.engines.cuda.kernels import has_kernel
 from narrowcast.engines.devices import open_device
 from narrowcast.precision.op_lists import OpLists
 from narrowcast.precision.opsets import with_best_opset
+from narrowcast.precision.patterns import Fusing
 from narrowcast.precision.placement import Placement
 from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import Recipe
@@ -172,5 +173,22 @@ def test_no_cast_splits_a_fused_norm():
     half, device, recipe = HALVES["bf16"], CpuDevice(1), Recipe()
     model = prepare(ir.from_proto(model_of(body, opset=11, two=2.0, tiny=1e-12)))
     model = with_best_opset(model, half, OpLists.of(recipe), device, fused=True)
-    assert Placement(model, half, recipe, device, {}, fused=True).kept == {}
+    assert Placement(model, half, recipe, device, {}, fusing=Fusing.NORMS).kept == {}
     assert len(Placement(model, half, recipe, device, {}).kept) == 7
+
+
+@pytest.mark.parametrize(
+    ("fusing", "lowered"),
+    [
+        (Fusing.NONE, set()),
+        (Fusing.ATTENTION, {"Add_3", "Softmax_4"}),
+        (Fusing.NORMS, {"Add_3", "Softmax_4", "Add_6", "LayerNormalization_7"}),
+    ],
+)
+def test_attention_can_be_fused_while_the_residual_stream_stays_fp32(fusing, lowered):
+    body = """mask = Softplus(x)  h = MatMul(x, a)  s = MatMul(h, a)  m = Add(s, mask)  p = Softmax(m)
+        o = MatMul(p, b)  r = Add(h, o)  y = LayerNormalization(r, gain)"""
+    model = prepare(ir.from_proto(model_of(body, gain=np.ones(16, np.float32))))
+    placement = Placement(model, HALVES["bf16"], Recipe(), CpuDevice(1), {}, fusing=fusing)
+    assert placement.nodes - placement.white == lowered
+    assert "Add_6" in lowered or "residual" in placement.kept["Add_6"]

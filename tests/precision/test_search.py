@@ -261,6 +261,14 @@ def test_a_node_lifted_from_int8_goes_to_16_bits(tmp_path):
     assert report.error < 0.025
 
 
+def test_repair_gives_up_on_a_candidate_that_it_would_leave_behind(tmp_path):
+    pace = {("bf16", "openvino"): 2.4, ("int8", "onnxruntime"): 2}
+    device = Paced(lambda graph: pace.get((graph.plan.precision, graph.plan.engine), 8))
+    report = variant(tmp_path, tower(8, width=64), {"x": normal(32, 64)}, "auto", device, tolerance=0.015)[1]
+    assert report.chosen == "bf16"
+    assert any("int8 on onnxruntime" in note and "would leave it slower" in note for note in report.notes)
+
+
 def test_rows_are_rotated_only_where_plain_int8_does_not_hold(tmp_path):
     feeds = {"x": spiky(128)}
     loose = convert(tmp_path, wide_product(), feeds, precision="int8", tolerance=0.1).report

@@ -10,6 +10,7 @@ from narrowcast.engines.ort import reference
 from narrowcast.graph.files import load_model
 from narrowcast.graph.signature import read_signature
 from narrowcast.precision.lowering import emulate
+from narrowcast.precision.patterns import Fusing
 from narrowcast.precision.placement import Placement
 from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import TOLERANCES, Recipe
@@ -81,7 +82,7 @@ def test_positions_stay_exact_when_the_samples_are_short(tmp_path):
 def test_a_fully_masked_row_stays_finite_in_fused_bf16():
     source, _ = TRAPS["a mask is multiplied out"]
     model, half = prepare(ir.from_proto(source)), HALVES["bf16"]
-    nodes = Placement(model, half, Recipe(), CpuDevice(1), {}, fused=True).nodes
+    nodes = Placement(model, half, Recipe(), CpuDevice(1), {}, fusing=Fusing.NORMS).nodes
     assert "Softmax_5" in nodes
     masked = {"x": np.ones((2, 16), np.float32)}
     assert (

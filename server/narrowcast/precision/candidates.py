@@ -10,6 +10,7 @@ from narrowcast.precision.cost import node_costs
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.lowering import emulate, lower
 from narrowcast.precision.op_lists import MOVES
+from narrowcast.precision.patterns import Fusing
 from narrowcast.precision.placement import FOLLOWS, Placement
 from narrowcast.precision.report import KeptNode
 from narrowcast.precision.slots import Half
@@ -27,7 +28,8 @@ class Candidate:
     prior: Mapping[str, float] = {}  # each unit's own error, where that is known without a trial
     notes: tuple[str, ...] = ()
     style = ""  # tells apart two candidates of one precision and engine
-    may_rotate = False  # that mends it more cheaply than lifting nodes would, so it is not repaired
+    repairable = True  # false where another form of it loses less speed in coming inside the tolerance
+    lifted_to = "fp32"
 
     def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:
         self.shop, self.model = shop, model or shop.model
@@ -83,12 +85,12 @@ class HalfCandidate(Candidate):
         model: ir.Model,
         peaks: dict[str, tuple[float, float]],
         *,
-        fused: bool = False,
+        fusing: Fusing = Fusing.NONE,
     ) -> None:
         super().__init__(shop, half.precision, engine, model)
-        self.half, self.peaks, self.fused = half, peaks, fused
+        self.half, self.peaks, self.fusing = half, peaks, fusing
         self.placement = Placement(
-            model, half, shop.recipe, shop.device, peaks, fused=fused, unreached=shop.unreached
+            model, half, shop.recipe, shop.device, peaks, fusing=fusing, unreached=shop.unreached
         )
         self.units, self.core = self.placement.units, self.placement.core
         self._hidden: bool | None = None
@@ -99,10 +101,10 @@ class HalfCandidate(Candidate):
             if node.op_type != "Cast"
             and any(value is not None and value.dtype == half.dtype for value in node.inputs)
         }
-        if fused:
-            self.style = " with fused norms"
+        if fusing is not Fusing.NONE:
+            self.style = f" with fused {fusing.name.lower()}"
             self.notes = (
-                f"norms and attention are typed {half.precision}, since that was faster: "
+                f"{fusing.value} are typed {half.precision}, since that was faster: "
                 "the engine runs each as one kernel, which sums in fp32",
             )
 

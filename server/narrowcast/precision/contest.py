@@ -12,6 +12,7 @@ _OVER_UPLOAD = 1.05  # `auto` leaves the upload as it is for less gain than this
 _OVER_FP32 = 1.1  # ...and leaves fp32 only for this much more
 _TOO_QUICK = 50e-6  # seconds for one inference
 _OVER_RIVAL = 1.03  # and a later candidate must beat an earlier one by more than timing noise
+_LEEWAY = 1.5  # a node's share of the arithmetic is only a guess at its share of the time
 
 
 class Contest:
@@ -26,6 +27,7 @@ class Contest:
         self._lineup = Lineup(shop)
         self._checked = False  # whether any candidate got as far as a check
         self._bar = 0.0  # the speed-up that the next candidate needs
+        self._speedups: dict[str, float] = {}  # the best of each precision so far
 
     def run(self, precision: str) -> None:
         """Leaves `best` empty if nothing holds, or for `auto`, if nothing beats fp32."""
@@ -71,12 +73,13 @@ class Contest:
                     )
                 refusals = len(self.refusals)
                 self._enter(candidate)
-                if any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:]):
+                over = any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:])
+                if over and candidate.repairable:
                     return
             if named and self.best is not None:
                 return
-        if named and not self._checked:
-            self._enter(entered[0], must_load=False)  # repair may find the nodes that no engine loads
+        if named and not self._checked:  # repair may find the nodes that no engine loads
+            self._enter(next(one for one in entered if one.repairable), must_load=False)
 
     def _int8(self) -> None:
         if self._int8_round(rotate=False):
@@ -94,7 +97,7 @@ class Contest:
         promise = {candidate: self._promise(candidate) for candidate in candidates}
         for candidate in sorted(candidates, key=lambda one: -(promise[one] or 0)):
             self._enter(candidate, promise[candidate])
-        return candidates[0].may_rotate and len(self.refusals) > refusals
+        return not candidates[0].repairable and len(self.refusals) > refusals
 
     def _enter(self, candidate: Candidate, promise: float | None = None, *, must_load: bool = True) -> None:
         shop = self._shop
@@ -107,7 +110,7 @@ class Contest:
             if shop.device.present and must_load and promise is None:
                 shop.lab.load(candidate.full())
             self._checked = True
-            found = fit(candidate)
+            found = fit(candidate, self._allowance(candidate, promise))
         except Refused as refusal:
             self._refuse(str(candidate), refusal)
             return
@@ -118,6 +121,16 @@ class Contest:
         self.results.append(f"{candidate}: {speedup:.2f}x")
         if speedup >= self._bar:
             self.best, self.speedup, self._bar = found, speedup, speedup * _OVER_RIVAL
+            self._speedups[candidate.precision] = speedup
+
+    def _allowance(self, candidate: Candidate, promise: float | None) -> float:
+        """The share of its arithmetic that repair may lift before it falls behind the best so far."""
+        floor = self._speedups.get(candidate.lifted_to, 1.0)
+        if not candidate.repairable:
+            return 0.0
+        if self.speedup is None or promise is None or promise <= floor:
+            return 1.0
+        return min(_LEEWAY * (1 / self._bar - 1 / promise) / (1 / floor - 1 / promise), 1.0)
 
     def _promise(self, candidate: Candidate) -> float | None:
         """Its speed-up before any repair."""

@@ -28,7 +28,8 @@ from narrowcast.tensors import Tensors
 _EMULATION = RunPlan(engine=ONNXRUNTIME, optimize=False)
 _TIMED_SECONDS = 0.3
 _LEAST_TURNS, _NOISY_TURNS, _MOST_TURNS = 3, 15, 100
-_RUNS_A_TURN = 3  # the first pays for the other predictor's use of the caches
+# Weights that fit in the caches take about ten runs to win them back from the other predictor.
+_LEAST_RUNS, _MOST_RUNS, _TURN_SECONDS = 3, 12, 0.06
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,8 +126,8 @@ class Lab:
         return self._loaded
 
     def _seconds(self, predictor: Predictor, feeds: Tensors) -> float:
-        times = []
-        for _ in range(_RUNS_A_TURN):
+        times: list[float] = []
+        while len(times) < (_MOST_RUNS if sum(times) < _TURN_SECONDS else _LEAST_RUNS):
             start = self._clock()
             predictor.run(feeds)
             times.append(self._clock() - start)

@@ -15,6 +15,7 @@ from narrowcast.precision.int8 import Quantizer
 from narrowcast.precision.observe import louder_overflows, observe
 from narrowcast.precision.op_lists import OpLists
 from narrowcast.precision.opsets import with_best_opset
+from narrowcast.precision.patterns import Fusing
 from narrowcast.precision.placement import Placement
 from narrowcast.precision.quantized import Int8Candidate
 from narrowcast.precision.slots import HALVES, Half
@@ -49,28 +50,32 @@ class Lineup:
         return [Candidate(self._shop, "fp32", engine) for engine in dict.fromkeys(offered) if engine != usual]
 
     def half(self, half: Half, engine: str) -> list[HalfCandidate]:
-        """With norms in fp32, and then, where the hardware could gain by it, with the engine's fused ones."""
+        """By the lists alone, and then, where the hardware could gain by it, with fused kernels.
+
+        Only one is repaired: fused attention adds next to no error, and fused norms add much.
+        """
         shop = self._shop
         if (half, engine) not in self._styles:
             model, peaks = self._ready_for(half)
             styles = self._styles[half, engine] = [HalfCandidate(shop, half, engine, model, peaks)]
-            if self._may_fuse(half):
-                fused = HalfCandidate(shop, half, engine, model, peaks, fused=True)
-                if fused.placement.nodes != styles[0].placement.nodes:
+            may_fuse = self._may_fuse(half) and engine == shop.device.engines(half.precision)[0]
+            for fusing in (Fusing.ATTENTION, Fusing.NORMS) if may_fuse else ():
+                fused = HalfCandidate(shop, half, engine, model, peaks, fusing=fusing)
+                if fused.placement.nodes != styles[-1].placement.nodes:
                     styles.append(fused)
+            main = [style for style in styles if style.fusing is not Fusing.NORMS][-1]
+            for style in styles:
+                style.repairable = style is main
         return self._styles[half, engine]
 
     def int8(self, *, rotate: bool) -> list[Int8Candidate]:
-        """On each engine, and mixed with a 16-bit type on that type's best engine. Refused with the cause.
-
-        Both 16-bit styles are mixed in: fp32 norms are slower, but leave more of the tolerance for int8.
-        """
+        """On each engine, and mixed with a 16-bit type on that type's best engine. Refused with the cause."""
         shop, device = self._shop, self._shop.device
         engines = device.engines("int8")
         rests: list[HalfCandidate] = []
         for half in native_halves(device)[:1] if device.present else ():
             if (engine := device.engines(half.precision)[0]) in engines:
-                rests = self.half(half, engine)
+                rests = [style for style in self.half(half, engine) if style.repairable]
         shop.lab.unload()
         drop_garbage()
         shop.progress("calibrating int8" + " with rotated rows" * rotate)

@@ -11,7 +11,7 @@ from narrowcast.errors import Refused
 from narrowcast.precision.edits import is_fp32
 from narrowcast.precision.inference import opset_of, raise_opset, schema_of
 from narrowcast.precision.op_lists import OpLists
-from narrowcast.precision.patterns import fusable
+from narrowcast.precision.patterns import Fusing, fusable
 from narrowcast.precision.slots import Half, op_takes
 
 _LAST = 22  # the last to bring bfloat16 to ops that older models use, among those that all engines read
@@ -19,7 +19,7 @@ _LAST = 22  # the last to bring bfloat16 to ops that older models use, among tho
 
 def with_best_opset(model: ir.Model, half: Half, lists: OpLists, device: Device, *, fused: bool) -> ir.Model:
     """With `fused`, the parts of norms and attention may be lowered too."""
-    gray = lists.gray | {node.op_type for node in (fusable(model) if fused else ())}
+    gray = lists.gray | {node.op_type for node in fusable(model, Fusing.NORMS if fused else Fusing.NONE)}
     nodes = [node for node in model.graph.all_nodes() if not node.domain]
     ops = {node.op_type for node in nodes if any(map(is_fp32, node.inputs))}
     start = opset_of(model)

@@ -1,5 +1,7 @@
 """Groups of nodes that matter for more than their op types."""
 
+from enum import Enum
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,6 +11,15 @@ from narrowcast.precision.op_lists import GRAY, MOVES, NORMS, WHITE
 _NEEDS_ALL_DIGITS = frozenset({"Ceil", "Cos", "Floor", "GridSample", "Mod", "Round", "Sin", "Tan"})
 _STEEP = frozenset({"Cos", "Log", "Log1p", "Reciprocal", "Sin", "Tan"})
 _STEEP_DEPTH = 3  # a residual stream is one long chain of gray nodes
+_SCORE_DEPTH = 4  # scaling, masking and reshaping between attention's product and its Softmax
+
+
+class Fusing(Enum):
+    """Which of an engine's fused kernels are 16-bit throughout. Each includes the one before."""
+
+    NONE = ""
+    ATTENTION = "attention and GELU"
+    NORMS = "norms, attention and GELU"
 
 
 def position_arithmetic(model: ir.Model) -> set[ir.Node]:
@@ -63,21 +74,49 @@ def is_square(node: ir.Node) -> bool:
     return op_of(node) == "Mul" and node.inputs[0] is node.inputs[1]
 
 
-def fusable(model: ir.Model) -> set[ir.Node]:
-    """The black-listed parts of norms, attention and GELU.
+def residual_sums(model: ir.Model) -> set[ir.Node]:
+    """Sums of two activations that a norm reads. A transformer adds each of its layers to such a stream."""
+    norms = _norm_parts(model)
+    return {
+        node
+        for node in model.graph.all_nodes()
+        if op_of(node) == "Add" and not any(map(is_constant, node.inputs)) and norms & {*node.successors()}
+    }
+
+
+def fusable(model: ir.Model, fusing: Fusing) -> set[ir.Node]:
+    """The parts of those kernels that the lists would leave in fp32.
 
     Engines run each of these as one kernel, which sums in fp32 whatever its type, but only if no Cast
     stands in the middle.
     """
+    if fusing is Fusing.NONE:
+        return set()
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         op = op_of(node)
-        cubes = is_square(node) or (op == "Pow" and _power(node) == 3)  # as in GELU's tanh form
-        if op in NORMS or cubes or (op == "Softmax" and _feeds_product(node)):
+        if is_square(node) or (op == "Pow" and _power(node) == 3):  # as in GELU's tanh form
             found.add(node)
-        elif op == "Sqrt":
-            found.update(_spelled_out_norm(node))
-    return found
+        elif op == "Softmax" and _feeds_product(node):
+            found.update([node, *_since_product(node, _SCORE_DEPTH)])
+    return found | _norm_parts(model) if fusing is Fusing.NORMS else found - _norm_parts(model)
+
+
+def _since_product(node: ir.Node, depth: int) -> list[ir.Node]:
+    """The gray nodes that lead to it from a product, such as the one that adds an fp32 mask."""
+    for source in node.predecessors() if depth else ():
+        if op_of(source) in GRAY and (
+            (earlier := _since_product(source, depth - 1))
+            or any(op_of(one) in WHITE for one in source.predecessors())
+        ):
+            return [source, *earlier]
+    return []
+
+
+def _norm_parts(model: ir.Model) -> set[ir.Node]:
+    nodes = list(model.graph.all_nodes())
+    spelled_out = (part for node in nodes if op_of(node) == "Sqrt" for part in _spelled_out_norm(node))
+    return {node for node in nodes if op_of(node) in NORMS}.union(spelled_out)
 
 
 def _feeds_product(node: ir.Node) -> bool:

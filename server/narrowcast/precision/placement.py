@@ -9,7 +9,14 @@ from narrowcast.engines.base import Device
 from narrowcast.precision.edits import PINNED, is_constant, is_fp32, op_of
 from narrowcast.precision.inference import opset_of
 from narrowcast.precision.op_lists import EXACT, MOVES, WHITE, OpLists
-from narrowcast.precision.patterns import feeds_steep_op, fusable, is_square, position_arithmetic
+from narrowcast.precision.patterns import (
+    Fusing,
+    feeds_steep_op,
+    fusable,
+    is_square,
+    position_arithmetic,
+    residual_sums,
+)
 from narrowcast.precision.ranges import has_edge_constant, out_of_range
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.slots import Half, slots_of
@@ -33,8 +40,8 @@ def kept_by_recipe(node: ir.Node, recipe: Recipe) -> str | None:
 class Placement:
     """A gray node is lowered when all of its float operands are lowered or constant.
 
-    With `fused`, one lowered operand is enough, and norms, attention and GELU count as gray, so that a
-    transformer is one type throughout and the engine can fuse each of them.
+    The parts of a fused kernel count as gray, and one lowered operand is enough for them. With norms fused,
+    it is enough for every node, so that a transformer is one type throughout.
     """
 
     def __init__(
@@ -45,17 +52,18 @@ class Placement:
         device: Device,
         peaks: dict[str, tuple[float, float]],
         *,
-        fused: bool = False,
+        fusing: Fusing = Fusing.NONE,
         unreached: Collection[str] = (),
     ) -> None:
-        self._half, self._recipe, self._device, self._fused = half, recipe, device, fused
+        self._half, self._recipe, self._device = half, recipe, device
         self._lists = OpLists.of(recipe)
         self._opset = opset_of(model)
         self._unfit = out_of_range(model, half, peaks)
         self._unreached = unreached
         self._delicate = feeds_steep_op(model)
         self._positions = position_arithmetic(model)
-        self._fusable = fusable(model) if fused else set()
+        self._fusable = fusable(model, fusing)
+        self._residual = set() if fusing is Fusing.NORMS else residual_sums(model)
         nodes = [node for node in model.graph.all_nodes() if any(map(is_fp32, node.inputs))]
         nodes = [node for node in nodes if node.op_type not in _NO_ARITHMETIC]
         self.kept = {str(node.name): reason for node in nodes if (reason := self._obstacle(node))}
@@ -64,13 +72,14 @@ class Placement:
         self.by_recipe = bool(nodes) and all(kept_by_recipe(node, recipe) for node in white or nodes)
         free = [node for node in nodes if node.name not in self.kept]
         self._leaders = {node for node in free if node.op_type in self._lists.white or _is_embedding(node)}
-        if fused:  # a mask made in fp32 would become infinite at its cast, and a fully masked row NaN
+        if fusing is not Fusing.NONE:
+            # A mask made in fp32 would become infinite at its cast, and a fully masked row NaN.
             self._leaders.update(node for node in free if has_edge_constant(node, half))
         if not any(node.op_type in WHITE | self._lists.white for node in model.graph.all_nodes()):
             self._leaders = set(free)  # there is nothing for gray nodes to follow
         # Inputs that arrive in 16 bits lead too.
         self._given = set() if recipe.keep_io_types else set(model.graph.inputs)
-        lowered = self._follow(free, any_operand=fused)
+        lowered = self._follow(free, any_operand=fusing is Fusing.NORMS)
         self._planned = [node for node in free if node in lowered]
         self.kept |= {str(node.name): FOLLOWS for node in free if node not in lowered}
         self.nodes = frozenset(str(node.name) for node in self._planned)
@@ -106,6 +115,8 @@ class Placement:
             return "it is position arithmetic"
         if node in self._delicate and op not in self._recipe.white_list:
             return "it feeds an op that magnifies rounding, such as Log or Sin"
+        if node in self._residual and op not in self._recipe.white_list:
+            return "it sums a residual stream, where rounding would add up over the layers"
         if node.name in self._unreached:
             return UNREACHED
         return self._unfit.get(str(node.name))
@@ -122,7 +133,9 @@ class Placement:
                 for value in operands
                 if not is_constant(value) and value.producer() not in undecided
             ]
-            if node in self._leaders or (any(narrow) and (any_operand or all(narrow))):
+            if node in self._leaders or (
+                any(narrow) and (any_operand or node in self._fusable or all(narrow))
+            ):
                 lowered.add(node)
             elif not narrow and node.op_type in MOVES:
                 undecided[node] = None

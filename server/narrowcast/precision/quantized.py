@@ -44,10 +44,11 @@ class Int8Candidate(Candidate):
         self.costs = node_costs(self.model, shapes)
         if rest is not None:
             self.mixture, self.style, self.notes = f"int8+{rest.precision}", rest.style, rest.notes
+            self.lifted_to = rest.precision
         if quantizer.rotates:
             self.style += ", rotated"
             self.notes += ("rows are rotated before they are rounded, since plain int8 did not hold",)
-        self.may_rotate = self.share(quantizer.rotatable & free) > _WORTH_ROTATING
+        self.repairable = self.share(quantizer.rotatable & free) <= _WORTH_ROTATING
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         model, narrow = self._mix(units)
@@ -76,6 +77,12 @@ class Int8Candidate(Candidate):
         infer_types(model)
         shop = self.shop
         placement = Placement(
-            model, rest.half, shop.recipe, shop.device, rest.peaks, fused=rest.fused, unreached=shop.unreached
+            model,
+            rest.half,
+            shop.recipe,
+            shop.device,
+            rest.peaks,
+            fusing=rest.fusing,
+            unreached=shop.unreached,
         )
         return model, placement.keeping(set(placement.units) - rest.lifted)

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +22,7 @@ _HARM_SECONDS = (30.0, 150.0)  # ...within these bounds
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FRAGILE = 0.6  # failing with under this share of the tolerance overall is failing by a few rows
 _GUESSES = 4  # then plain bisection, whose length is certain
+_UNFUSED = 100  # multiply-adds an element: a light node that is lifted costs its casts, and a fusion lost
 _FAR = 10  # times the tolerance: past this, an error is no longer a sum of small ones
 # Among many units, bisection ends once it could win back only this share of the arithmetic.
 _MANY_UNITS, _CLOSE_ENOUGH = 256, 0.02
@@ -43,16 +43,19 @@ class Fit:
     thin: bool = False  # it holds unrepaired, but without the usual margin
 
 
-def fit(candidate: Candidate) -> Fit:
-    """Raises Refused with the measured error if nothing worth lowering can stay lowered."""
+def fit(candidate: Candidate, allowance: float) -> Fit:
+    """Raises Refused with the measured error if nothing worth lowering can stay lowered.
+
+    Repair gives up once it would lift more than `allowance` of the arithmetic. With none, it does not start.
+    """
     candidate.shop.progress(f"checking {candidate}")
     emulation = [True] if candidate.needs_emulation() else []
     judges = emulation + [False] * candidate.shop.device.present
     try:
         # The search goes by the judges that can fail. A device that hides the rounding joins once it has.
-        return _fit(candidate, emulation or judges, judges)
+        return _fit(candidate, allowance, emulation or judges, judges)
     except Refused:
-        if candidate.may_rotate:
+        if allowance < 1:  # another candidate holds, or will be repaired
             raise
         shop, units = candidate.shop, frozenset(candidate.units)
         for rows in (shop.evidence.search, shop.evidence.held_out):
@@ -64,7 +67,7 @@ def fit(candidate: Candidate) -> Fit:
         return Fit(candidate, units, candidate.full(), verdicts, verdicts[-1], 0, thin=True)
 
 
-def _fit(candidate: Candidate, first: list[bool], final: list[bool]) -> Fit:
+def _fit(candidate: Candidate, allowance: float, first: list[bool], final: list[bool]) -> Fit:
     shop = candidate.shop
     evidence, units = shop.evidence, frozenset(candidate.units)
     search = _Search(candidate, list(evidence.search), first)
@@ -72,7 +75,7 @@ def _fit(candidate: Candidate, first: list[bool], final: list[bool]) -> Fit:
     for margin in _MARGINS:
         if not failed.holds(shop.tolerance, margin):
             unrepaired = failed if len(units) == len(candidate.units) else unrepaired
-            units = search.repair(units, margin, failed)
+            units = search.repair(units, margin, failed, allowance)
         # The calibration rows flatter int8, so they stay out of the search. But what fails even there is
         # wrong, and rare bad rows need every sample to show them.
         own = evidence.calibrated_on is not evidence.search
@@ -107,13 +110,13 @@ class _Search:
                 break
         return verdicts
 
-    def repair(self, units: Units, margin: float, failed: Verdict) -> Units:
+    def repair(self, units: Units, margin: float, failed: Verdict, allowance: float) -> Units:
         """Lifts the fewest of `units` that it can, in order of harm for each unit of arithmetic."""
         candidate, shop = self.candidate, self.candidate.shop
         if not units:
             raise _refusal(candidate, failed, "there is no node to lift")
-        if candidate.may_rotate:
-            raise _refusal(candidate, failed, "that is before its rows are rotated")
+        if not allowance:
+            raise _refusal(candidate, failed, "it was not repaired, since another form is more exact")
         floor = self.check(frozenset(), margin)[-1]
         if not floor.holds(shop.tolerance, margin):
             draws = any(node.op_type.startswith(_RANDOM) for node in candidate.model.graph.all_nodes())
@@ -124,6 +127,8 @@ class _Search:
         too_few, enough = 0, len(order)
         squares = {too_few: failed.distance(shop.tolerance) ** 2, enough: floor.distance(shop.tolerance) ** 2}
         while enough - too_few > 1:
+            if candidate.share(candidate.units) - candidate.share(order[too_few + 1 :]) > allowance:
+                raise _refusal(candidate, failed, "repair would leave it slower than another candidate")
             small = len(order) > _MANY_UNITS and candidate.share(order[too_few:enough]) < _CLOSE_ENOUGH
             if small and candidate.core.intersection(order[enough:]):
                 break
@@ -183,10 +188,9 @@ class _Search:
 
             shop.harms[key] = measure_harm(candidate.units, error_of, candidate.prior, seconds, shop.progress)
         harm, costs = shop.harms[key], candidate.costs
-        # Lifting even the lightest node has a price: the casts around it, and a fusion lost.
-        price = 1 + (statistics.fmean(costs[unit] for unit in units) / 2 if units - candidate.core else 0)
+        prices = {unit: 1 + costs[unit] * (1 if unit in candidate.core else _UNFUSED) for unit in units}
         ordered = (unit for unit in candidate.units if unit in units)
-        return harm, sorted(ordered, key=lambda unit: -harm[unit] / (costs[unit] + price))
+        return harm, sorted(ordered, key=lambda unit: -harm[unit] / prices[unit])
 
 
 def _worst_first(rows: Sequence[Row], verdict: Verdict) -> list[Row]:
