@@ -260,7 +260,7 @@ class Loader:
                 for slot in self._resident
                 if (variant := slot.variant)
                 and slot.precision != slot.version.default
-                and not (variant.queue.waiting or variant.queue.running)
+                and not variant.scheduler.busy(variant.queue)
             }
             if only_if_enough and size > self._free() + sum(slot.weight_bytes for slot in idle):
                 return

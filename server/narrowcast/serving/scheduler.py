@@ -83,6 +83,12 @@ class Scheduler:
             queue.on_drained = on_drained
             self._settle(queue)
 
+    def busy(self, queue: Queue) -> bool:
+        """A batch that is only handing out its answers does not count: its caller may be back already."""
+        with self._lock:
+            computing = (batch.queue for batch in self._running if not batch.works[-1].ended)
+            return bool(queue.waiting) or queue in computing
+
     def quiet_for(self) -> float:
         """Seconds since the last request ran."""
         with self._lock:
