@@ -33,9 +33,8 @@ def cpu_predictors(graph: Graph, threads: int, count: int = 1) -> list[Predictor
 class _Port:
     def __init__(self, name: str, port: Any) -> None:
         self.name = name
-        self._type = getattr(
-            openvino.Type, port.element_type.get_type_name()
-        )  # the port's own holds the model
+        # By name, since the port's own type would keep the whole model in memory.
+        self._type = getattr(openvino.Type, port.element_type.get_type_name())
         self._label = self._type.to_dtype()  # to OpenVINO, bf16 arrays are float16 with the same bits
         self.dtype = BFLOAT16 if self._type == openvino.Type.bf16 else self._label
 

@@ -44,7 +44,7 @@ class Compiled:
         # A direct call would use the stream of the calling thread, which another may be using. And where
         # OpenVINO has settled on one stream of one thread, it would hide an error and repeat the last answer.
         self.direct = count == 1 and self.model.get_property("INFERENCE_NUM_THREADS") != 1
-        self.failed: set[int] = set()  # the requests that have
+        self.failed: set[int] = set()  # the requests whose run has failed
 
     def failures(self) -> set[int]:
         """Brought up to date with those whose own threads have yet to hear of it."""
