@@ -85,7 +85,7 @@ def build(name, method, device, folder):
     if not (made := outcome.build):
         raise Refused(outcome.refusal)
     graph, report = Graph(folder / method / made.graph if made.graph else source, made.plan), made.report
-    facts = {"runs": f"{report.chosen}, {report.engine}", "lowered": report.lowered_share}
+    facts = {"runs": f"{report.executed}, {report.engine}", "lowered": report.lowered_share}
     return graph, facts | {"report": report.model_dump()}
 
 
