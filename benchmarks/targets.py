@@ -76,8 +76,10 @@ def real_targets(runs):
         yield Target(f"{row}: `auto` at 0.02 over the best peer", runs.ratio(row, AUTO, *PEERS), 2)
     yield Target("`auto` at 0.02 over the best peer, geometric mean", overall(each(AUTO, *PEERS)), 2.5)
     yield Target("`auto` at 0.05 over the best peer, geometric mean", overall(each(LOOSE, *PEERS)), 3)
-    yield Target(f"`auto` at 0.02 over {OPENVINO}, geometric mean", overall(each(AUTO, OPENVINO)), 1.2)
-    yield Target(f"`auto` at 0.02 over {OPENVINO}, lowest", overall(each(AUTO, OPENVINO), min), 0.95)
+    # Nothing repairs a model that is lowered by hand, so on some there is no right answer to time.
+    by_hand = [runs.ratio(row, AUTO, OPENVINO) for row in rows if runs.best(row, OPENVINO)]
+    yield Target(f"`auto` at 0.02 over {OPENVINO}, geometric mean", overall(by_hand), 1.2)
+    yield Target(f"`auto` at 0.02 over {OPENVINO}, lowest", overall(by_hand, min), 0.95)
     yield Target("fp32 over the best peer, geometric mean", overall(each(FP32, *PEERS)))
     yield Target("fp32 over the best peer, lowest", overall(each(FP32, *PEERS), min), 1)
     yield Target(f"fp32 over {ORT}, lowest", overall(each(FP32, ORT), min), 0.95)

@@ -262,11 +262,19 @@ def test_a_node_lifted_from_int8_goes_to_16_bits(tmp_path):
 
 
 def test_repair_gives_up_on_a_candidate_that_it_would_leave_behind(tmp_path):
-    pace = {("bf16", "openvino"): 2.4, ("int8", "onnxruntime"): 2}
+    pace = {("bf16", "openvino"): 2.6, ("int8", "onnxruntime"): 2}
     device = Paced(lambda graph: pace.get((graph.plan.precision, graph.plan.engine), 8))
     report = variant(tmp_path, tower(8, width=64), {"x": normal(32, 64)}, "auto", device, tolerance=0.015)[1]
     assert report.chosen == "bf16"
     assert any("int8 on onnxruntime" in note and "would leave it slower" in note for note in report.notes)
+
+
+def test_auto_does_not_leave_16_bits_for_a_small_gain(tmp_path):
+    pace = {("bf16", "openvino"): 5.3, ("int8", "onnxruntime"): 5}
+    device = Paced(lambda graph: pace.get((graph.plan.precision, graph.plan.engine), 10))
+    assert (
+        variant(tmp_path, dense(), {"x": normal(16, 32)}, "auto", device, tolerance=0.05)[1].chosen == "bf16"
+    )
 
 
 def test_rows_are_rotated_only_where_plain_int8_does_not_hold(tmp_path):

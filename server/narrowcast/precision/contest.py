@@ -9,7 +9,7 @@ from narrowcast.precision.slots import HALVES, Half
 from narrowcast.precision.workshop import Workshop
 
 _OVER_UPLOAD = 1.05  # `auto` leaves the upload as it is for less gain than this...
-_OVER_FP32 = 1.1  # ...and leaves fp32 only for this much more
+_STEP_DOWN = 1.1  # ...and takes on the risk of 16 bits, and then of 8, only for this much more
 _TOO_QUICK = 50e-6  # seconds for one inference
 _OVER_RIVAL = 1.03  # and a later candidate must beat an earlier one by more than timing noise
 _LEEWAY = 1.5  # a node's share of the arithmetic is only a guess at its share of the time
@@ -51,12 +51,13 @@ class Contest:
             self._bar = _OVER_UPLOAD
             for candidate in self._lineup.other_fp32():
                 self._enter(candidate)
-            self._bar = _OVER_FP32 * (self.speedup or 1)
+            self._bar = _STEP_DOWN * (self.speedup or 1)
             for engine in native_engines(device, "tf32"):
                 self._enter(Candidate(self._shop, "tf32", engine))
         for half in native_halves(device):
             self._half(half, named=False)
         if device.present and native_engines(device, "int8"):
+            self._bar = _STEP_DOWN * (self.speedup or 1)
             self._int8()
 
     def _half(self, half: Half, *, named: bool) -> None:
