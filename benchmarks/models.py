@@ -51,7 +51,7 @@ MODELS = {
         "AutoModelForSequenceClassification",
     ),
     "dinov2": Source("facebook/dinov2-small", IMAGE, "AutoModel", "pooler_output"),
-    # Of other families, and never used for tuning.
+    # Of other families, and first tried after the quantizer was written.
     "t5": Source("google-t5/t5-small", TEXT, "T5EncoderModel", "last_hidden_state"),
     "distilgpt2": Source("distilbert/distilgpt2", (*TEXT, "position_ids"), "AutoModelForCausalLM"),
 }
