@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from narrowcast.records import Record
-from narrowcast.tensors import ShapeRange, Tensors
+from narrowcast.tensors import Array, ShapeRange, Tensors
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -139,6 +139,13 @@ class Device(ABC):
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""
         return plan
+
+    def input_memory(self, size: int) -> Array:
+        """Bytes for a transport to read a large input into, which a GPU can then fetch with no more copies.
+
+        They are not cleared, and may be given out again once no array refers to them.
+        """
+        return np.empty(size, np.uint8)
 
     def usage(self) -> list[Usage]:
         """Read at each scrape of the metrics."""
