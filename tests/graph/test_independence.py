@@ -4,8 +4,8 @@ import pytest
 from narrowcast.engines.ort import reference
 from narrowcast.graph.files import load_model
 from narrowcast.graph.signature import read_signature
+from narrowcast.precision.independence import batching_obstacle, rows_hold
 from narrowcast.precision.samples import Samples
-from narrowcast.serving.independence import batching_obstacle, rows_hold
 from tests.graph.building import floats, on_onnxruntime, proto, saved
 
 WEIGHTS = {

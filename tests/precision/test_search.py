@@ -85,7 +85,7 @@ def weight_types(graph):
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("narrowcast.precision.lab._TIMED_SECONDS", 0.02)
+    monkeypatch.setattr("narrowcast.precision.pace._TIMED_SECONDS", 0.02)
     monkeypatch.setattr("narrowcast.precision.contest._TOO_QUICK", 0)
 
 

@@ -144,7 +144,7 @@ class Contest:
             return None
         shop.progress(f"timing {candidate}")
         try:
-            return shop.lab.speedup(draft, shop.evidence.held_out)
+            return shop.lab.speedup(draft)
         except (Refused, InvalidInput, Exhausted):
             return None
 

@@ -1,35 +1,29 @@
 """Loads drafts of a variant, on the device or in emulation, and measures them."""
 
-import copy
-import itertools
 import shutil
-import statistics
-import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Execution, Graph, Predictor, RunPlan
 from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.staging import stage
-from narrowcast.errors import InvalidInput, Refused
+from narrowcast.errors import Exhausted, InvalidInput, Refused
 from narrowcast.graph.files import save_model
 from narrowcast.memory import return_free_memory
 from narrowcast.precision.evidence import Row, as_arrays
+from narrowcast.precision.pace import Pacer
 from narrowcast.precision.verdict import Tally, Verdict
 from narrowcast.tensors import Tensors
 
 # Fusions would swallow the casts that do the rounding.
 _EMULATION = RunPlan(engine=ONNXRUNTIME, optimize=False)
-_TIMED_SECONDS = 0.3
-_LEAST_TURNS, _NOISY_TURNS, _MOST_TURNS = 3, 15, 100
-# Weights that fit in the caches take about ten runs to win them back from the other predictor.
-_LEAST_RUNS, _MOST_RUNS, _TURN_SECONDS = 3, 12, 0.06
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,42 +42,26 @@ def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
 class Lab:
     """Keeps only the last draft loaded, so that memory stays a small multiple of the weights."""
 
-    def __init__(self, device: Device, scratch: Path, fp32: Callable[[Device], Predictor]) -> None:
-        self._device, self._scratch = device, scratch
-        self._fp32 = fp32  # loads it anew for each timing
+    def __init__(self, device: Device, scratch: Path, pacer: Pacer) -> None:
+        self._device, self._scratch, self._pacer = device, scratch, pacer
         self._loaded: _Loaded | None = None
-        self._timed_on, self._clock = device, time.perf_counter
-        if isinstance(device, CpuDevice):
-            # Conversions run beside traffic. There, threads wait on each other, and wall time means nothing.
-            self._timed_on, self._clock = _one_thread(device), _cpu_clock()
 
     def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
         """A draft that does not load or run gets a verdict too, since one node may be the cause."""
         try:
             predictor = self._load(draft, self._device).predictor
-            verdict = judge(lambda feeds: predictor.run(_typed(feeds, draft)), rows)
+            verdict = self._with_room(lambda: judge(lambda feeds: predictor.run(_typed(feeds, draft)), rows))
         except (Refused, InvalidInput) as error:
             verdict = Verdict(failure=str(error))
         return replace(verdict, emulated=draft.plan is None)
 
-    def speedup(self, draft: Draft, rows: Sequence[Row]) -> float:
-        """Over the upload on the device's fp32 engine. Timed in turns, so that other load slows both."""
-        predictor = self._load(draft, self._timed_on).predictor
-        ratios: list[float] = []
-        return_free_memory()
-        with closing(self._fp32(self._timed_on)) as fp32:
-            fp32.run(rows[0].feeds)
-            predictor.run(_typed(rows[0].feeds, draft))
-            end = time.perf_counter() + _TIMED_SECONDS
-            for row in itertools.islice(itertools.cycle(rows), _MOST_TURNS):
-                typed = _typed(row.feeds, draft)
-                ratios.append(self._seconds(fp32, row.feeds) / self._seconds(predictor, typed))
-                if time.perf_counter() > end and _settled(ratios):
-                    break
-        return statistics.median(ratios)
+    def speedup(self, draft: Draft) -> float:
+        """Over the upload on the device's fp32 engine."""
+        predictor = self._load(draft, self._pacer.device).predictor
+        return self._pacer.speedup(predictor, lambda feeds: _typed(feeds, draft))
 
     def execution(self, draft: Draft) -> Execution:
-        return self._load(draft).predictor.execution()
+        return self._with_room(self._load(draft).predictor.execution)
 
     def load(self, draft: Draft) -> None:
         """Raises Refused if the engine does not take it."""
@@ -105,6 +83,19 @@ class Lab:
             shutil.rmtree(loaded.graph.path.parent)
         return_free_memory()  # the next runtime would not reuse what the last one freed
 
+    def close(self) -> None:
+        self._pacer.release()
+        self.unload()
+
+    def _with_room(self, work: Callable[[], _T]) -> _T:
+        """A draft may fit the device only without the fp32 that is kept for timing."""
+        try:
+            return work()
+        except Exhausted:
+            if not self._pacer.release():
+                raise
+        return work()
+
     def _load(self, draft: Draft, device: Device | None = None) -> "_Loaded":
         """With no `device`, it may stay where it is."""
         if self._loaded is not None and self._loaded.draft is draft and device in (None, self._loaded.device):
@@ -118,20 +109,12 @@ class Lab:
                 predictor = CpuDevice().load(graph)
             else:
                 graph = stage(draft.model, device, draft.plan, folder)
-                predictor = device.load(graph)
+                predictor = self._with_room(lambda: device.load(graph))
         except BaseException:
             shutil.rmtree(folder)
             raise
         self._loaded = _Loaded(draft, device, graph, predictor)
         return self._loaded
-
-    def _seconds(self, predictor: Predictor, feeds: Tensors) -> float:
-        times: list[float] = []
-        while len(times) < (_MOST_RUNS if sum(times) < _TURN_SECONDS else _LEAST_RUNS):
-            start = self._clock()
-            predictor.run(feeds)
-            times.append(self._clock() - start)
-        return max(min(times), 1e-6)
 
 
 class _Loaded(NamedTuple):
@@ -141,18 +124,6 @@ class _Loaded(NamedTuple):
     predictor: Predictor
 
 
-def _one_thread(device: CpuDevice) -> CpuDevice:
-    if device.threads > 1:
-        device = copy.copy(device)
-        device.threads = device.slots = 1
-    return device
-
-
-def _cpu_clock() -> Callable[[], float]:
-    """Some sandboxes count CPU time only in ticks of 10 ms, too coarse to time one inference."""
-    return time.process_time if len({time.process_time() for _ in range(1000)}) > 10 else time.perf_counter
-
-
 def _typed(feeds: Tensors, draft: Draft) -> Tensors:
     """Samples come in the upload's types, and a draft may take 16-bit inputs instead."""
     typed = dict(feeds)
@@ -160,11 +131,3 @@ def _typed(feeds: Tensors, draft: Draft) -> Tensors:
         if value.name in feeds and value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             typed[value.name] = feeds[value.name].astype(value.dtype.numpy(), copy=False)
     return typed
-
-
-def _settled(ratios: list[float]) -> bool:
-    """On a busy host the turns disagree, and it takes more of them."""
-    if len(ratios) < _LEAST_TURNS:
-        return False
-    low, _, high = statistics.quantiles(ratios)
-    return high < 1.1 * low or len(ratios) >= _NOISY_TURNS

@@ -15,11 +15,12 @@ from narrowcast.errors import InvalidInput
 from narrowcast.graph.files import load_model, save_model
 from narrowcast.graph.signature import read_signature
 from narrowcast.precision.generate import generate_samples
+from narrowcast.precision.independence import batching_obstacle
 from narrowcast.precision.recipe import Recipe
 from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples, load_samples
 from narrowcast.precision.search import Order, search
-from narrowcast.tensors import Array
+from narrowcast.tensors import Array, Signature
 
 
 def convert(
@@ -47,11 +48,16 @@ def convert(
     source, target = Path(model), Path(output)
     _check_target(source, target)
     loaded = load_model(source)
-    feeds = _samples(loaded, samples, recipe)
+    carried = _as_carried(loaded)
+    signature = read_signature(carried)
+    feeds = _samples(carried, signature, samples, recipe)
     chosen, moved = place(loaded, open_device(device, offline=True))
     if isinstance(chosen, CpuDevice):
         chosen.saturates_int8 = True  # the file may travel to a CPU that does
-    order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, progress or (lambda _: None))
+    times_batches = chosen.present and not isinstance(chosen, CpuDevice)
+    independent = times_batches and not batching_obstacle(source, signature, feeds)
+    show = progress or (lambda _: None)
+    order = Order(source, loaded, feeds, recipe.precision[0], recipe, chosen, show, independent)
     with (
         TemporaryDirectory(dir=target.parent, prefix=".trials-") as folder,
         search(order, Path(folder)) as found,
@@ -72,15 +78,21 @@ def convert(
     )
 
 
-def _samples(
-    model: ir.Model, given: str | os.PathLike[str] | Mapping[str, Array] | None, recipe: Recipe
-) -> Samples:
-    # A file may have outputs, such as sequences, that the protocol could not carry.
+def _as_carried(model: ir.Model) -> ir.Model:
+    """A file may have outputs, such as sequences, that the protocol could not carry."""
     model = model.clone()
     carried = [value for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None)]
     model.graph.outputs.clear()
     model.graph.outputs.extend(carried)
-    signature = read_signature(model)
+    return model
+
+
+def _samples(
+    model: ir.Model,
+    signature: Signature,
+    given: str | os.PathLike[str] | Mapping[str, Array] | None,
+    recipe: Recipe,
+) -> Samples:
     if given is None:
         return generate_samples(model, signature, recipe.shapes)
     if not isinstance(given, Mapping):

@@ -19,6 +19,7 @@ from narrowcast.precision.cost import node_costs
 from narrowcast.precision.evidence import gather, shuffled
 from narrowcast.precision.lab import Lab
 from narrowcast.precision.observe import observe
+from narrowcast.precision.pace import pacer_for
 from narrowcast.precision.placement import kept_by_recipe
 from narrowcast.precision.prepare import prepare
 from narrowcast.precision.recipe import Recipe
@@ -42,6 +43,7 @@ class Order:
     recipe: Recipe
     device: Device
     progress: Callable[[str], None]
+    independent_rows: bool = False  # so that requests will be served in batches
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,14 @@ def find_variant(
     device: Device,
     folder: Path,
     progress: Callable[[str], None],
+    independent_rows: bool = False,
 ) -> tuple[Graph, Report]:
     """The graph is `path` itself where the upload runs as it is, and otherwise lies in `folder`.
 
     Raises Refused, with the measured error, if a named precision cannot hold the tolerance.
     """
     start = time.perf_counter()
-    order = Order(path, load_model(path), samples, precision, recipe, device, progress)
+    order = Order(path, load_model(path), samples, precision, recipe, device, progress, independent_rows)
     folder.mkdir(parents=True, exist_ok=True)
     if precision == "fp32":
         graph, report = as_uploaded(path, order.model, samples, recipe, device, folder)
@@ -95,7 +98,7 @@ def search(order: Order, folder: Path) -> Iterator[Found]:
             try:
                 contest = Contest(shop)
                 contest.run(order.precision)
-                if order.precision == "auto" or len(contest.results) > 1:
+                if order.precision == "auto" or len(contest.results) > 1 or contest.refusals:
                     notes += [f"tried {result}" for result in contest.results]
                 if (best := contest.best) is not None:
                     report = summarize(best, order.precision, order.samples.origin, contest.speedup)
@@ -113,7 +116,7 @@ def search(order: Order, folder: Path) -> Iterator[Found]:
                         causes.append("The inputs were generated, and real ones (--samples) may do better")
                     raise Refused(". ".join(causes))
             finally:
-                shop.lab.unload()
+                shop.lab.close()
     graph, report = as_uploaded(order.path, order.model, order.samples, order.recipe, order.device, folder)
     tolerance = order.recipe.tolerance_for(order.precision)
     update = {"precision": order.precision, "tolerance": tolerance, "notes": (*report.notes, *notes)}
@@ -142,7 +145,8 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
     def fp32(device: Device) -> Predictor:
         return load_fp32(order.path, order.model, recipe, device, scratch / "fp32")[1]
 
-    lab = Lab(order.device, scratch, fp32)
+    timed = [row.feeds for row in evidence.held_out]
+    pacer = pacer_for(order.device, fp32, timed, recipe.shapes, order.independent_rows)
     return Workshop(
         model=model,
         shapes=shapes,
@@ -153,7 +157,7 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
         recipe=recipe,
         tolerance=recipe.tolerance_for(order.precision),
         device=order.device,
-        lab=lab,
+        lab=Lab(order.device, scratch, pacer),
         scratch=scratch,
         progress=order.progress,
     )

@@ -19,13 +19,13 @@ from narrowcast.graph.signature import read_signature
 from narrowcast.logs import configure_logging
 from narrowcast.memory import drop_garbage
 from narrowcast.precision.generate import generate_samples
+from narrowcast.precision.independence import batching_obstacle, rows_hold
 from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples, load_samples
 from narrowcast.precision.search import find_variant
 from narrowcast.registry.build import Build, Order, Outcome, write_warm_up
 from narrowcast.registry.store.local import FULL
 from narrowcast.serving.binding import as_declared
-from narrowcast.serving.independence import batching_obstacle, rows_hold
 from narrowcast.serving.padding import find_padding, without_padding
 from narrowcast.tensors import Signature
 
@@ -63,7 +63,16 @@ def fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str,
         try:
             skipped = None if precision == "fp32" else padding  # fp32 is the upload itself
             seen = without_padding(samples, skipped) if skipped else samples
-            graph, report = find_variant(order.model, seen, precision, order.recipe, device, folder, progress)
+            graph, report = find_variant(
+                order.model,
+                seen,
+                precision,
+                order.recipe,
+                device,
+                folder,
+                progress,
+                independent_rows=not obstacle,
+            )
             graph = replace(graph, plan=graph.plan.model_copy(update={"padding": skipped}))
             notes = filter(None, (moved, skipped and _padding_note(skipped)))
             report = report.model_copy(update={"notes": (*notes, *report.notes)})
