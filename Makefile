@@ -101,6 +101,11 @@ PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0
 	rm -rf $(@D)/apt
 	touch $@
 
+# onnxruntime's CUDA provider and CuPy on stand-in libraries, with no GPU: see tests/gpu_sim/README.md.
+.PHONY: gpu-sim
+gpu-sim: $(INSTALLED)
+	$(BIN)/python -m tests.gpu_sim.run pytest tests/gpu_sim $(ARGS)
+
 # Needs an NVIDIA GPU and `.venv/bin/pip install --editable ".[cuda]"`, and no network.
 .PHONY: gpu-check
 gpu-check: $(INSTALLED)
