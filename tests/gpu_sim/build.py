@@ -81,6 +81,8 @@ def _installed(requirements: Path) -> Path:
 
 
 def _compile(folder: Path) -> None:
+    if not shutil.which("g++"):
+        sys.exit("gpu_sim: the stand-in is built with g++, which is not installed")
     headers = _installed(HERE / "headers.txt") / "nvidia" / "cu13" / "include"
     errors = re.findall(r"^\s+(cudaSuccess|cudaError\w+)\s+=", (headers / "driver_types.h").read_text(), re.M)
     (folder / "error_names.inc").write_text("".join(f"ERROR_NAME({name})\n" for name in errors))

@@ -7,8 +7,14 @@ import pytest
 
 from tests.gpu_sim.ledger import Ledger, all_faults
 
-if "GPU_SIM_LEDGERS" not in os.environ:  # these tests are for `make gpu-sim` alone
+_ON_STAND_IN = "GPU_SIM_LEDGERS" in os.environ
+if not _ON_STAND_IN:  # these tests are for `make gpu-sim` alone
     collect_ignore_glob = ["*"]
+
+
+def pytest_collection_finish():
+    if _ON_STAND_IN:
+        gc.freeze()  # so that the collection after each test does not walk every module
 
 
 @pytest.fixture

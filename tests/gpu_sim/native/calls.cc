@@ -99,29 +99,21 @@ cudaError_t cudaGetLastError() {
 const char* cudaGetErrorName(cudaError_t error) {
   switch (error) {
 #define ERROR_NAME(name) \
-  case name:             \
-    return #name;
+  case name: return #name;
 #include "error_names.inc"
-    default:
-      return "unrecognized error code";
+    default: return "unrecognized error code";
   }
 }
 
 // CUDA's own words, for the errors whose text a caller may match.
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
-    case cudaErrorMemoryAllocation:
-      return "out of memory";
-    case cudaErrorInvalidDevice:
-      return "invalid device ordinal";
-    case cudaErrorIllegalAddress:
-      return "an illegal memory access was encountered";
-    case cudaErrorStreamCaptureUnsupported:
-      return "operation not permitted when stream is capturing";
-    case cudaErrorStreamCaptureInvalidated:
-      return "operation failed due to a previous error during capture";
-    default:
-      return cudaGetErrorName(error);
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
+    case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated: return "operation failed due to a previous error during capture";
+    default: return cudaGetErrorName(error);
   }
 }
 

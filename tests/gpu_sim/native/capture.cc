@@ -58,12 +58,14 @@ void add_node(Stream& stream, Work work) {
 }
 
 void join_capture(Stream& stream, const std::shared_ptr<Capture>& capture, const Progress& progress) {
-  if (!open_captures.count(capture)) reject(cudaErrorCapturedEvent, "a wait for an event of an ended capture");
+  if (!open_captures.count(capture))
+    reject(cudaErrorCapturedEvent, "a wait for an event of an ended capture");
   if (stream.capture && stream.capture != capture)
     invalidate(*stream.capture, cudaErrorStreamCaptureMerge, "a wait for another capture");
   if (!stream.capture) capture->streams.push_back(stream.shared_from_this());
   stream.capture = capture;
-  for (const auto& [other, nodes] : progress) stream.progress[other] = std::max(stream.progress[other], nodes);
+  for (const auto& [other, nodes] : progress)
+    stream.progress[other] = std::max(stream.progress[other], nodes);
 }
 
 void close_capture(Stream& stream) {

@@ -28,13 +28,16 @@ struct Rows {
 
   void write(const char* source, size_t source_pitch) const {
     char* first = bytes_at(start);
-    for (size_t row = 0; row < height; ++row) memmove(first + row * pitch, source + row * source_pitch, width);
+    for (size_t row = 0; row < height; ++row)
+      memmove(first + row * pitch, source + row * source_pitch, width);
   }
 };
 
 bool is_pageable(const Rows& rows) { return !block_at(rows.start); }
 bool on_device(const Rows& rows) { return !is_pageable(rows) && !block_at(rows.start)->pinned; }
-std::string place_of(const Rows& rows) { return on_device(rows) ? "device" : is_pageable(rows) ? "pageable" : "pinned"; }
+std::string place_of(const Rows& rows) {
+  return on_device(rows) ? "device" : is_pageable(rows) ? "pageable" : "pinned";
+}
 
 bool is_mapped(const Rows& rows) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(rows.start), offset = start % getpagesize();
@@ -77,7 +80,9 @@ void copy(const Rows& target, const Rows& source, cudaMemcpyKind kind, Stream& s
   check_bounds(target);
   check_bounds(source);
   check_kind(kind, target, source);
-  Work work{cudaGraphNodeTypeMemcpy, place_of(source) + " to " + place_of(target), {target.start, source.start},
+  Work work{cudaGraphNodeTypeMemcpy,
+            place_of(source) + " to " + place_of(target),
+            {target.start, source.start},
             transfer(target, source, stream.capture != nullptr)};
   work.copy.dstPtr = target.pitched();
   work.copy.srcPtr = source.pitched();
@@ -97,11 +102,13 @@ extern "C" {
 cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* source, size_t source_pitch,
                               size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
   return call([&] {
-    copy({target, target_pitch, width, height}, {source, source_pitch, width, height}, kind, stream_of(stream));
+    copy({target, target_pitch, width, height}, {source, source_pitch, width, height}, kind,
+         stream_of(stream));
   });
 }
 
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
   return cudaMemcpy2DAsync(target, size, source, size, size, 1, kind, stream);
 }
 
@@ -117,7 +124,8 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpy
   });
 }
 
-cudaError_t cudaMemset2DAsync(void* target, size_t pitch, int value, size_t width, size_t height, cudaStream_t stream) {
+cudaError_t cudaMemset2DAsync(void* target, size_t pitch, int value, size_t width, size_t height,
+                              cudaStream_t stream) {
   return call([&] {
     if (!width || !height) return;
     const Rows rows{target, pitch, width, height};
@@ -134,6 +142,8 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t s
   return cudaMemset2DAsync(target, size, value, size, 1, stream);
 }
 
-cudaError_t cudaMemset(void* target, int value, size_t size) { return cudaMemsetAsync(target, value, size, nullptr); }
+cudaError_t cudaMemset(void* target, int value, size_t size) {
+  return cudaMemsetAsync(target, value, size, nullptr);
+}
 
 }  // extern "C"

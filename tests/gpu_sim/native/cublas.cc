@@ -11,18 +11,20 @@ auto& cublas = *new Library("cublas", kExecutionFailed);
 }  // namespace
 
 // For the functions that exist in single and in double precision.
-#define GEMM(name)                                                                                           \
-  int name(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, Pointer b, int, Pointer, Pointer c) { \
-    return cublas.run(#name, handle, {a, b, c});                                                             \
+#define GEMM(name)                                                                                    \
+  int name(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, Pointer b, int, Pointer, \
+           Pointer c) {                                                                               \
+    return cublas.run(#name, handle, {a, b, c});                                                      \
   }
-#define STRIDED_GEMM(name)                                                                                   \
-  int name(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int64_t, Pointer b, int, int64_t, \
-           Pointer, Pointer c) {                                                                             \
-    return cublas.run(#name, handle, {a, b, c});                                                             \
+#define STRIDED_GEMM(name)                                                                            \
+  int name(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int64_t, Pointer b, int, \
+           int64_t, Pointer, Pointer c) {                                                             \
+    return cublas.run(#name, handle, {a, b, c});                                                      \
   }
-#define GEAM(name)                                                                                           \
-  int name(Pointer handle, int, int, int, int, Pointer, Pointer a, int, Pointer, Pointer b, int, Pointer c) { \
-    return cublas.run(#name, handle, {a, b, c});                                                             \
+#define GEAM(name)                                                                               \
+  int name(Pointer handle, int, int, int, int, Pointer, Pointer a, int, Pointer, Pointer b, int, \
+           Pointer c) {                                                                          \
+    return cublas.run(#name, handle, {a, b, c});                                                 \
   }
 
 INERT(cublasSetMathMode)
@@ -54,13 +56,13 @@ STRIDED_GEMM(cublasDgemmStridedBatched)
 GEAM(cublasSgeam)
 GEAM(cublasDgeam)
 
-int cublasGemmEx(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int, Pointer b, int, int, Pointer,
-                 Pointer c) {
+int cublasGemmEx(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int, Pointer b, int, int,
+                 Pointer, Pointer c) {
   return cublas.run(__func__, handle, {a, b, c});
 }
 
-int cublasGemmBatchedEx(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int, Pointer b, int, int,
-                        Pointer, Pointer c) {
+int cublasGemmBatchedEx(Pointer handle, int, int, int, int, int, Pointer, Pointer a, int, int, Pointer b, int,
+                        int, Pointer, Pointer c) {
   return cublas.run(__func__, handle, {a, b, c});
 }
 
@@ -69,7 +71,9 @@ int cublasGemmStridedBatchedEx(Pointer handle, int, int, int, int, int, Pointer,
   return cublas.run(__func__, handle, {a, b, c});
 }
 
-int cublasScopy_v2(Pointer handle, int, Pointer x, int, Pointer y) { return cublas.run(__func__, handle, {x, y}); }
+int cublasScopy_v2(Pointer handle, int, Pointer x, int, Pointer y) {
+  return cublas.run(__func__, handle, {x, y});
+}
 int cublasSscal_v2(Pointer handle, int, Pointer, Pointer x) { return cublas.run(__func__, handle, {x}); }
 
 }  // extern "C"

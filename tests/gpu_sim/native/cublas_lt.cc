@@ -25,16 +25,17 @@ CREATES_DESCRIPTOR(cublasLtMatrixLayoutCreate)
 extern "C" {
 
 // There is one algorithm, and it needs no workspace.
-int cublasLtMatmulAlgoGetHeuristic(Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, int, void* results,
-                                   int* found) {
+int cublasLtMatmulAlgoGetHeuristic(Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, int,
+                                   void* results, int* found) {
   memset(results, 0, kHeuristicResultBytes);
   *found = 1;
   return 0;
 }
 
-int cublasLtMatmul(Pointer, Pointer, Pointer, Pointer a, Pointer, Pointer b, Pointer, Pointer, Pointer c, Pointer,
-                   Pointer d, Pointer, Pointer, Pointer workspace, size_t, cudaStream_t stream) {
-  return apart(call, [&] { launch("cublasLtMatmul", stream, {a, b, c, d, workspace}); }) ? kExecutionFailed : 0;
+int cublasLtMatmul(Pointer, Pointer, Pointer, Pointer a, Pointer, Pointer b, Pointer, Pointer, Pointer c,
+                   Pointer, Pointer d, Pointer, Pointer, Pointer workspace, size_t, cudaStream_t stream) {
+  return apart(call, [&] { launch("cublasLtMatmul", stream, {a, b, c, d, workspace}); }) ? kExecutionFailed
+                                                                                         : 0;
 }
 
 }  // extern "C"

@@ -10,7 +10,8 @@ namespace {
 constexpr int kNotSupported = 3000, kExecutionFailed = 5000;
 // From cudnnBackendDescriptorType_t, cudnnBackendAttributeName_t and cudnnBackendAttributeType_t.
 constexpr int kPlanDescriptor = 5;
-constexpr int kKnobChoices = 302, kDataPointers = 1001, kKnobs = 1302, kNumericalNotes = 1303, kBehaviorNotes = 1305;
+constexpr int kKnobChoices = 302, kDataPointers = 1001, kKnobs = 1302, kNumericalNotes = 1303,
+              kBehaviorNotes = 1305;
 constexpr int kInt64 = 3, kInt32 = 23, kChar = 24;
 
 struct Descriptor {
@@ -21,7 +22,7 @@ auto& cudnn = *new Library("cudnn", kExecutionFailed);
 
 }  // namespace
 
-#define DESCRIPTOR(kind)                             \
+#define DESCRIPTOR(kind)                            \
   CREATES_DESCRIPTOR(cudnnCreate##kind##Descriptor) \
   INERT(cudnnDestroy##kind##Descriptor)
 
@@ -80,7 +81,8 @@ int cudnnBackendSetAttribute(Descriptor* descriptor, int name, int, int64_t leng
 
 // There are no notes and no knobs. Of all else there is one, and numbers such as a workspace's size are zero.
 int cudnnBackendGetAttribute(Descriptor*, int name, int type, int64_t room, int64_t* length, char* values) {
-  const bool none = name == kKnobChoices || name == kKnobs || name == kNumericalNotes || name == kBehaviorNotes;
+  const bool none =
+      name == kKnobChoices || name == kKnobs || name == kNumericalNotes || name == kBehaviorNotes;
   if (length) *length = none ? 0 : 1;
   if (values && room) std::fill_n(values, type == kInt64 ? 8 : type == kInt32 ? 4 : type == kChar ? 1 : 0, 0);
   return 0;
@@ -93,8 +95,8 @@ int cudnnBackendExecute(Pointer handle, Descriptor*, Descriptor* pack) {
 int cudnnGetReductionIndicesSize(Pointer, Pointer, Pointer, Pointer, size_t* bytes) { return *bytes = 0; }
 int cudnnGetReductionWorkspaceSize(Pointer, Pointer, Pointer, Pointer, size_t* bytes) { return *bytes = 0; }
 
-int cudnnReduceTensor(Pointer handle, Pointer, Pointer, size_t, Pointer, size_t, Pointer, Pointer, Pointer x, Pointer,
-                      Pointer, Pointer y) {
+int cudnnReduceTensor(Pointer handle, Pointer, Pointer, size_t, Pointer, size_t, Pointer, Pointer, Pointer x,
+                      Pointer, Pointer, Pointer y) {
   return cudnn.run(__func__, handle, {x, y});
 }
 
@@ -102,7 +104,8 @@ int cudnnAddTensor(Pointer handle, Pointer, Pointer, Pointer x, Pointer, Pointer
   return cudnn.run(__func__, handle, {x, y});
 }
 
-int cudnnActivationForward(Pointer handle, Pointer, Pointer, Pointer, Pointer x, Pointer, Pointer, Pointer y) {
+int cudnnActivationForward(Pointer handle, Pointer, Pointer, Pointer, Pointer x, Pointer, Pointer,
+                           Pointer y) {
   return cudnn.run(__func__, handle, {x, y});
 }
 
@@ -114,12 +117,13 @@ int cudnnSoftmaxForward(Pointer handle, int, int, Pointer, Pointer, Pointer x, P
   return cudnn.run(__func__, handle, {x, y});
 }
 
-int cudnnLRNCrossChannelForward(Pointer handle, Pointer, int, Pointer, Pointer, Pointer x, Pointer, Pointer, Pointer y) {
+int cudnnLRNCrossChannelForward(Pointer handle, Pointer, int, Pointer, Pointer, Pointer x, Pointer, Pointer,
+                                Pointer y) {
   return cudnn.run(__func__, handle, {x, y});
 }
 
-int cudnnBatchNormalizationForwardInference(Pointer handle, int, Pointer, Pointer, Pointer, Pointer x, Pointer,
-                                            Pointer y) {
+int cudnnBatchNormalizationForwardInference(Pointer handle, int, Pointer, Pointer, Pointer, Pointer x,
+                                            Pointer, Pointer y) {
   return cudnn.run(__func__, handle, {x, y});
 }
 
@@ -127,21 +131,31 @@ int cudnnGetConvolutionForwardWorkspaceSize(Pointer, Pointer, Pointer, Pointer, 
   return *bytes = 0;
 }
 
-int cudnnGetConvolutionForwardAlgorithm_v7(Pointer, Pointer, Pointer, Pointer, Pointer, int, int* found, char* results) {
+int cudnnGetConvolutionForwardAlgorithm_v7(Pointer, Pointer, Pointer, Pointer, Pointer, int, int* found,
+                                           char* results) {
   constexpr size_t kResultBytes = 48;
   std::fill_n(results, kResultBytes, 0);
   *found = 1;
   return 0;
 }
 
-int cudnnConvolutionForward(Pointer handle, Pointer, Pointer, Pointer x, Pointer, Pointer w, Pointer, int, Pointer,
-                            size_t, Pointer, Pointer, Pointer y) {
+// The real one times every algorithm, and so waits.
+int cudnnFindConvolutionForwardAlgorithmEx(Pointer handle, Pointer, Pointer, Pointer, Pointer, Pointer,
+                                           Pointer, Pointer, int, int* found, char* results) {
+  cudaStream_t stream = nullptr;
+  if (cudnn.get_stream(handle, &stream) || cudaStreamSynchronize(stream)) return kExecutionFailed;
+  return cudnnGetConvolutionForwardAlgorithm_v7(handle, nullptr, nullptr, nullptr, nullptr, 1, found,
+                                                results);
+}
+
+int cudnnConvolutionForward(Pointer handle, Pointer, Pointer, Pointer x, Pointer, Pointer w, Pointer, int,
+                            Pointer, size_t, Pointer, Pointer, Pointer y) {
   return cudnn.run(__func__, handle, {x, w, y});
 }
 
-int cudnnConvolutionBiasActivationForward(Pointer handle, Pointer, Pointer, Pointer x, Pointer, Pointer w, Pointer, int,
-                                          Pointer, size_t, Pointer, Pointer, Pointer z, Pointer, Pointer bias, Pointer,
-                                          Pointer, Pointer y) {
+int cudnnConvolutionBiasActivationForward(Pointer handle, Pointer, Pointer, Pointer x, Pointer, Pointer w,
+                                          Pointer, int, Pointer, size_t, Pointer, Pointer, Pointer z, Pointer,
+                                          Pointer bias, Pointer, Pointer, Pointer y) {
   return cudnn.run(__func__, handle, {x, w, z, bias, y});
 }
 

@@ -30,7 +30,8 @@ CUresult cuDriverGetVersion(int* version) { return result(cudaDriverGetVersion(v
 CUresult cuDeviceGetCount(int* count) { return result(cudaGetDeviceCount(count)); }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return result(cudaMemGetInfo(free, total)); }
 
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* found) {
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult* found) {
   static void* library = dlopen("libcuda.so.1", RTLD_NOW);
   *function = dlsym(library, (std::string(name) + "_v2").c_str());
   if (!*function) *function = dlsym(library, name);
@@ -81,7 +82,9 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return cuDevicePrimaryCtxRetain(context, current_gpu()); }
 CUresult cuCtxGetDevice(CUdevice* gpu) { return result(cudaGetDevice(gpu)); }
-CUresult cuCtxSetCurrent(CUcontext context) { return context ? result(cudaSetDevice(gpu_of(context))) : CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return context ? result(cudaSetDevice(gpu_of(context))) : CUDA_SUCCESS;
+}
 
 CUresult cuCtxPushCurrent(CUcontext context) {
   if (depth == kDeepestStack) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -118,13 +121,13 @@ CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char* symbol) {
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
 CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return CUDA_SUCCESS; }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        CUstream stream, void** arguments, void**) {
+CUresult cuLaunchKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, CUstream stream, void** arguments, void**) {
   return result(apart(call, [&] { launch_kernel(kernel, arguments, stream); }));
 }
 
-CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                                   unsigned, CUstream stream, void** arguments) {
+CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned,
+                                   unsigned, unsigned, CUstream stream, void** arguments) {
   return cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, nullptr);
 }
 

@@ -74,7 +74,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, 
     else if (!stream.capture)
       order_after(stream, event.mark);
     else if (flags & cudaEventWaitExternal)
-      submit(stream, {cudaGraphNodeTypeWaitEvent, "a wait", {}, [late = events.at(handle)] { finish(late->mark); }});
+      submit(stream,
+             {cudaGraphNodeTypeWaitEvent, "a wait", {}, [late = events.at(handle)] { finish(late->mark); }});
     else if (event.mark.stream)
       invalidate(*stream.capture, cudaErrorStreamCaptureIsolation, "a wait for uncaptured work");
   });

@@ -63,7 +63,8 @@ void break_if_asked(const std::string& name) {
 void launch(const std::string& name, cudaStream_t handle, std::vector<const void*> operands) {
   break_if_asked(name);
   Stream& stream = stream_of(handle);
-  if (stream.gpu != current_gpu()) reject(cudaErrorInvalidResourceHandle, "another GPU's stream is used by " + name);
+  if (stream.gpu != current_gpu())
+    reject(cudaErrorInvalidResourceHandle, "another GPU's stream is used by " + name);
   for (const void* operand : operands)
     if (const Block* block = block_at(operand); block && !block->pinned && block->gpu != stream.gpu)
       fault("another GPU's memory is used by " + name);
@@ -130,11 +131,13 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, s
   return call([&] { launch_kernel(kernel, arguments, stream); });
 }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t,
+                               cudaStream_t stream) {
   return cudaLaunchKernel(kernel, {}, {}, arguments, 0, stream);
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t cudaLaunchCooperativeKernel(const void* kernel, dim3, dim3, void** arguments, size_t,
+                                        cudaStream_t stream) {
   return cudaLaunchKernel(kernel, {}, {}, arguments, 0, stream);
 }
 
@@ -154,7 +157,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
 
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t,
+                                                                   unsigned) {
   *blocks = 2;
   return cudaSuccess;
 }

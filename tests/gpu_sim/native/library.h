@@ -13,7 +13,8 @@ using Pointer = const void*;
 class Library {
  public:
   // `failure` is the status of every call that fails. As in the real libraries, it hides CUDA's error.
-  Library(const std::string& name, int failure) : name_(name), failure_(failure), handles_((name + " handle").c_str()) {}
+  Library(const std::string& name, int failure)
+      : name_(name), failure_(failure), handles_((name + " handle").c_str()) {}
 
   // The real one allocates.
   int create(void** handle) {
@@ -50,7 +51,9 @@ class Library {
     cudaStream_t stream = nullptr;
   };
 
-  int status(cudaError_t (*enter)(const Body&), const Body& body) { return apart(enter, body) ? failure_ : 0; }
+  int status(cudaError_t (*enter)(const Body&), const Body& body) {
+    return apart(enter, body) ? failure_ : 0;
+  }
 
   std::string name_;
   int failure_;

@@ -115,7 +115,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return query([&] {
     const Block* block = block_at(address);
     const bool known = block && !block->freed;
-    attributes->type = !known ? cudaMemoryTypeUnregistered : block->pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->type = !known          ? cudaMemoryTypeUnregistered
+                       : block->pinned ? cudaMemoryTypeHost
+                                       : cudaMemoryTypeDevice;
     attributes->device = known ? block->gpu : cudaInvalidDeviceId;
     attributes->devicePointer = known ? const_cast<void*>(address) : nullptr;
     attributes->hostPointer = known && !block->pinned ? nullptr : const_cast<void*>(address);
