@@ -3,18 +3,21 @@
 import math
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from narrowcast_client.framing import LARGE
+
 if TYPE_CHECKING:
     from narrowcast_client.protos.inference_pb2 import InferTensorContents
 
 Array = NDArray[Any]
 Raw = bytes | bytearray | memoryview
+Memory = Callable[[int], Array]  # gives that many aligned bytes
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -77,8 +80,17 @@ def encode(array: Array) -> bytes:
     return (array if dtype.isnative else array.astype(dtype.newbyteorder("="))).tobytes()
 
 
-def decode(name: str, datatype: str, shape: Sequence[int], raw: Raw) -> Array:
-    """An array that shares the memory of `raw` where that is aligned. BYTES gives an object array."""
+def new_memory(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
+def decode(
+    name: str, datatype: str, shape: Sequence[int], raw: Raw, memory: Memory = new_memory, share: bool = True
+) -> Array:
+    """A view of `raw` if it is aligned and may be shared, or else a copy: in `memory`, if it is large.
+
+    BYTES gives an object array.
+    """
     dtype = _dtype(name, datatype)
     dims, count = checked_shape(name, shape)
     if datatype == "BYTES":
@@ -93,7 +105,13 @@ def decode(name: str, datatype: str, shape: Sequence[int], raw: Raw) -> Array:
     if datatype == "BOOL" and array.view(np.uint8).max() > 1:
         raise _error(name, "is BOOL, so each byte must be 0 or 1")
     # A slice of a larger buffer may start anywhere, and the engines assume aligned values.
-    return array if type(raw) is bytes or array.flags.aligned else array.copy()
+    if share and (type(raw) is bytes or array.flags.aligned):
+        return array
+    if len(raw) <= LARGE:
+        return array.copy()
+    copy = memory(len(raw))
+    copy[:] = np.frombuffer(raw, np.uint8)  # other threads run meanwhile
+    return np.ndarray(dims, dtype, copy)
 
 
 def decode_contents(name: str, datatype: str, shape: Sequence[int], contents: "InferTensorContents") -> Array:

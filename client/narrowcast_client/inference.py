@@ -1,6 +1,7 @@
 """Runs single requests, binding their inputs by each model's cached signature."""
 
 from narrowcast_client.errors import InvalidArgument
+from narrowcast_client.framing import parse_apart
 from narrowcast_client.messages import Call, Inputs, Signature, pack, unpack
 from narrowcast_client.protos.inference_pb2 import (
     ModelInferResponse,
@@ -29,7 +30,7 @@ class Inference:
             try:
                 request = pack(call, signature, inputs)
                 reply = await self.servers.ask(_MODEL_INFER, request, time_left(deadline))
-                return unpack(ModelInferResponse.FromString(reply))
+                return unpack(*parse_apart(ModelInferResponse, reply, "raw_output_contents"))
             except InvalidArgument:
                 tried.add(signature)
                 signature = await self.read_signature(call.model, call.version, deadline)

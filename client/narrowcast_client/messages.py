@@ -8,7 +8,8 @@ import numpy as np
 
 from narrowcast_client import codec
 from narrowcast_client.errors import ClientError, InvalidArgument
-from narrowcast_client.framing import field_start
+from narrowcast_client.framing import Data, field_start
+from narrowcast_client.protos.bulk_pb2 import Bundle
 from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelInferResponse
 from narrowcast_client.values import Outputs
 
@@ -29,8 +30,10 @@ class Call(NamedTuple):
     replay: bool = True
 
 
-def pack(call: Call, signature: Signature, inputs: Inputs, request_id: str = "") -> bytes:
-    """A serialized ModelInferRequest, with each input in the type that the model takes.
+def pack(
+    call: Call, signature: Signature, inputs: Inputs, request_id: str = "", bundled: bool = False
+) -> bytes:
+    """A serialized ModelInferRequest, with each input in the type that the model takes; or a Bundle of it.
 
     Messages merge when they are joined, so each tensor is appended to a cached header. That copies it once,
     where building a message copies it three times.
@@ -60,11 +63,12 @@ def pack(call: Call, signature: Signature, inputs: Inputs, request_id: str = "")
         raw = codec.encode(array) if array.dtype.hasobject else array.ravel().view(np.uint8)
         parts += (field_start(ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, len(raw)), raw)
     parts[0] = _header(call, tuple(described))
-    if request_id:
-        parts += (
-            field_start(ModelInferRequest.ID_FIELD_NUMBER, len(request_id)),
-            request_id.encode("ascii"),
+    if request_id:  # not last: the server can use a tensor in place if it ends the message
+        parts[0] += field_start(ModelInferRequest.ID_FIELD_NUMBER, len(request_id)) + request_id.encode(
+            "ascii"
         )
+    if bundled:
+        parts[0] = field_start(Bundle.MESSAGES_FIELD_NUMBER, sum(map(len, parts))) + parts[0]
     return b"".join(parts)
 
 
@@ -79,12 +83,13 @@ def inputs_of(request: bytes) -> Inputs:
     return dict(zip(names, arrays, strict=True)) if all(names) else arrays
 
 
-def unpack(response: ModelInferResponse) -> Outputs:
+def unpack(response: ModelInferResponse, contents: Sequence[Data]) -> Outputs:
+    """`contents` stands for its raw_output_contents."""
     outputs = Outputs()
     try:
-        for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+        for tensor, raw in zip(response.outputs, contents, strict=True):
             name = tensor.name
-            outputs[name] = codec.decode(name, tensor.datatype, tensor.shape, raw).copy()
+            outputs[name] = codec.decode(name, tensor.datatype, tensor.shape, raw, share=False)
         outputs.model_version = int(response.model_version or 0)
     except ValueError as error:
         raise ClientError(f"the server's response is malformed: {error}") from None

@@ -4,8 +4,9 @@ Parsing the file would need the onnx package, and would copy up to 2 GB of inlin
 over them.
 """
 
-from collections.abc import Iterator
 from mmap import mmap
+
+from narrowcast_client.framing import fields
 
 # For each ONNX message, the numbers of the fields that can lead to a tensor, and what they hold.
 _CHILDREN = {
@@ -20,8 +21,6 @@ _CHILDREN = {
 _MODEL_IR_VERSION, _MODEL_GRAPH = 1, 7
 _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION, _EXTERNAL = 13, 14, 1
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
-_VARINT, _DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def external_data(data: mmap) -> dict[str, int]:
@@ -38,7 +37,7 @@ def external_data(data: mmap) -> dict[str, int]:
             kind, span = pending.pop()
             if kind != "tensor":
                 children = _CHILDREN[kind]
-                for number, value in _fields(data, span):
+                for number, value, _ in fields(data, span):
                     if number in children and isinstance(value, slice):
                         pending.append((children[number], value))
             elif (entries := _external_entries(data, span)) is not None:
@@ -54,7 +53,7 @@ def _check_is_model(data: mmap, whole: slice) -> None:
     kinds: dict[int, type] = {}
     problem = "it holds no graph"
     try:
-        for number, value in _fields(data, whole):
+        for number, value, _ in fields(data, whole):
             kinds[number] = type(value)
     except ValueError as error:
         if kinds.get(_MODEL_IR_VERSION) is int:
@@ -67,44 +66,12 @@ def _check_is_model(data: mmap, whole: slice) -> None:
 def _external_entries(data: mmap, tensor: slice) -> dict[str, str] | None:
     entries = {}
     external = False
-    for number, value in _fields(data, tensor):
+    for number, value, _ in fields(data, tensor):
         if number == _TENSOR_DATA_LOCATION:
             external = value == _EXTERNAL
         elif number == _TENSOR_EXTERNAL_DATA and isinstance(value, slice):
             entry = {
-                key: data[text].decode() for key, text in _fields(data, value) if isinstance(text, slice)
+                key: data[text].decode() for key, text, _ in fields(data, value) if isinstance(text, slice)
             }
             entries[entry.get(_ENTRY_KEY, "")] = entry.get(_ENTRY_VALUE, "")
     return entries if external else None
-
-
-def _fields(data: mmap, message: slice) -> Iterator[tuple[int, int | slice]]:
-    """Each field's number, with its value if it is a varint, or else the place of its bytes."""
-    at, end = message.start, message.stop
-    while at < end:
-        start = at
-        key, at = _varint(data, at, end)
-        number, wire_type = key >> 3, key & 7
-        if not number or not (wire_type in (_VARINT, _DELIMITED) or wire_type in _FIXED_SIZES):
-            raise ValueError(f"byte {start} starts no field")
-        if wire_type == _VARINT:
-            value, at = _varint(data, at, end)
-            yield number, value
-            continue
-        size, at = _varint(data, at, end) if wire_type == _DELIMITED else (_FIXED_SIZES[wire_type], at)
-        if at + size > end:
-            raise ValueError(f"the field at byte {start} lacks its last {at + size - end} bytes")
-        yield number, slice(at, at + size)
-        at += size
-
-
-def _varint(data: mmap, at: int, end: int) -> tuple[int, int]:
-    value = shift = 0
-    while at < end and shift < 70:
-        byte = data[at]
-        at += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-        shift += 7
-    raise ValueError(f"a number is cut short at byte {at}")

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping
 from typing import NamedTuple
 
-from narrowcast_client.bundles import FULL_BYTES, MAX_REQUESTS, bundle
+from narrowcast_client.bundles import FULL_BYTES, MAX_REQUESTS
 from narrowcast_client.channels import Stream
 from narrowcast_client.errors import (
     ClientError,
@@ -30,7 +30,7 @@ _GRACE = 1.0  # seconds for the server to report a timeout itself, which keeps t
 
 class _Sent(NamedTuple):
     id: str
-    request: bytes
+    request: bytes  # in a bundle of its own
     signature: Signature
 
 
@@ -92,7 +92,7 @@ class Pipeline:
         self._count += 1
         request_id = str(self._count)
         try:
-            request = pack(call, signature, inputs, request_id)
+            request = pack(call, signature, inputs, request_id, bundled=True)
         except InvalidArgument:
             return False
         if self._stream is None:
@@ -109,7 +109,7 @@ class Pipeline:
 
     def _flush(self) -> None:
         if self._stream:
-            self._stream.send(bundle(self._unsent))
+            self._stream.send(b"".join(self._unsent))  # bundles merge, and a lone one is not copied
         self._unsent, self._unsent_bytes, self._flushed = [], 0, time.monotonic()
 
     async def _next(self) -> Outputs | ClientError:
@@ -119,7 +119,7 @@ class Pipeline:
         self._pending_bytes -= len(sent.request)
         result = await self._from_stream(sent)
         if result is None:
-            return await self._alone(inputs_of(sent.request))
+            return await self._alone(inputs_of(Bundle.FromString(sent.request).messages[0]))
         return result
 
     async def _from_stream(self, sent: _Sent) -> Outputs | ClientError | None:
@@ -151,7 +151,7 @@ class Pipeline:
                 current = await self._inference.read_signature(call.model, call.version, deadline)
                 return error if current == sent.signature else None
             return error
-        return unpack(response)
+        return unpack(response, response.raw_output_contents)
 
     async def _alone(self, inputs: Inputs) -> Outputs | ClientError:
         try:

@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
 from pathlib import Path
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+HUGE_PAGE = 2 << 20
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -26,6 +29,21 @@ def keep_large_buffers() -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         # Each arena keeps its own spare buffers, and the GIL leaves little contention to spread.
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def make_huge_page(descriptor: int, offset: int) -> bool:
+    """Asks Linux 6.1 or later to move an aligned part of a file in memory to one huge page. Says if it did.
+
+    The mapping that this takes is never read, so a file that shrinks meanwhile does no harm.
+    """
+    if not _GLIBC:
+        return False
+    with mmap.mmap(-1, 2 * HUGE_PAGE, mmap.MAP_PRIVATE) as room:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        address, size = ctypes.c_void_p(start + -start % HUGE_PAGE), ctypes.c_size_t(HUGE_PAGE)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        _GLIBC.mmap(address, size, mmap.PROT_READ, flags, descriptor, ctypes.c_long(offset))
+        return bool(_GLIBC.madvise(address, size, _MADV_COLLAPSE) == 0)
 
 
 def collect_rarely() -> None:

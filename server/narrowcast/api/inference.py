@@ -13,9 +13,10 @@ from narrowcast.serving.request import Request, Response
 from narrowcast.settings import Settings
 from narrowcast.tensors import Array
 from narrowcast_client import codec
+from narrowcast_client.framing import LARGE
 
 Parameters = Mapping[str, object]  # those that we do not know are ignored, as the protocol asks
-REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
+REGION, SHARED_SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
@@ -37,16 +38,21 @@ class Inference:
         self._catalog, self._regions = registry.catalog, regions
         self.submit, self.describe = registry.submit, registry.views.describe
         self.start_queued = registry.start_queued
+        self._device_memory = registry.input_memory
         self.traced = bool(settings.otlp_endpoint)
         # One message must always fit: compressed, expanded and decoded.
         self.budget = Budget(max(settings.max_queue_size, 2 * settings.max_message_size))
+
+    def memory(self, size: int) -> Array:
+        """Where an input's one copy goes: a large one, to where the device can fetch it by itself."""
+        return self._device_memory(size) if size > LARGE else codec.new_memory(size)
 
     def shared_input(
         self, name: str, datatype: str, shape: Sequence[int], parameters: Parameters, hold: Hold
     ) -> Array:
         span = self._span(name, parameters)
         hold.admit(span.size)
-        return codec.decode(name, datatype, shape, span.read())
+        return codec.decode(name, datatype, shape, span.read(self.memory))
 
     def wishes(self, outputs: Mapping[str, Parameters]) -> Wishes:
         wishes = {}
@@ -75,9 +81,9 @@ class Inference:
 
     def _span(self, name: str, parameters: Parameters) -> Span:
         region = self._regions.find(text(parameters, REGION))
-        if _SIZE not in parameters:
-            raise InvalidInput(f"tensor {name!r} has a {REGION}, so it needs a {_SIZE}")
-        return Span(name, region, count(parameters, _OFFSET), count(parameters, _SIZE))
+        if SHARED_SIZE not in parameters:
+            raise InvalidInput(f"tensor {name!r} has a {REGION}, so it needs a {SHARED_SIZE}")
+        return Span(name, region, count(parameters, _OFFSET), count(parameters, SHARED_SIZE))
 
 
 def apply_parameters(request: Request, parameters: Parameters) -> None:

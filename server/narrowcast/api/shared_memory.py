@@ -1,22 +1,26 @@
 """Regions of system shared memory that callers pass tensors in.
 
-Regions are read and written through a descriptor and never mapped. So one that shrinks gives an error
+Regions are read and written through a descriptor, never a mapping. So one that shrinks gives an error
 and no SIGBUS, and a caller cannot change an input after it has been checked.
 """
 
+import contextlib
 import os
 import stat
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-
 from narrowcast.errors import Exhausted, InvalidInput, NotFound, Unsupported
+from narrowcast.memory import HUGE_PAGE, make_huge_page
+from narrowcast_client.codec import Memory
+from narrowcast_client.framing import LARGE
 
 _FOLDER = "/dev/shm/"  # where shm_open keeps its objects
 _MAX_REGIONS = 1024
 _MAX_NAME = 255
+_BACKGROUND = ThreadPoolExecutor(1, "huge pages")
 
 
 class Region:
@@ -24,6 +28,7 @@ class Region:
 
     def __init__(self, name: str, key: str, offset: int, size: int) -> None:
         self.name, self.key, self.offset, self.size = name, key, offset, size
+        self._tried_pages: set[int] = set()
         file = key.lstrip("/")
         # glibc keeps named semaphores in the same folder.
         if not file or "/" in file or not file.isprintable() or file.startswith("sem."):
@@ -40,6 +45,19 @@ class Region:
             raise InvalidInput(
                 f"region {name!r} would end at byte {offset + size}, but {key!r} has {found.st_size} bytes"
             )
+
+    def speed_up(self, start: int, end: int) -> None:
+        """The kernel reads huge pages twice as fast, so those that hold these bytes of the file become so."""
+        for page in range(start - start % HUGE_PAGE, end, HUGE_PAGE):
+            if page in self._tried_pages or not self.offset <= page <= self.offset + self.size - HUGE_PAGE:
+                continue
+            with contextlib.suppress(OSError):  # it has shrunk
+                if os.lseek(self.descriptor, page, os.SEEK_HOLE) >= page + HUGE_PAGE:  # or it would grow
+                    self._tried_pages.add(page)
+                    _BACKGROUND.submit(self._make_huge, page)
+
+    def _make_huge(self, page: int) -> None:
+        make_huge_page(self.descriptor, page)
 
 
 @dataclass(frozen=True)
@@ -58,13 +76,15 @@ class Span:
                 f"of region {self.region.name!r}, which has {self.region.size} bytes"
             )
 
-    def read(self) -> memoryview:
-        copy = rest = np.empty(self.size, np.uint8).data
+    def read(self, memory: Memory) -> memoryview:
+        copy = rest = memory(self.size).data
         while rest:  # one call moves under 2 GiB
             moved = os.preadv(self.region.descriptor, [rest], self._start + self.size - len(rest))
             if not moved:
                 raise self._shrunk()
             rest = rest[moved:]
+        if self.size > LARGE:
+            self.region.speed_up(self._start, self._start + self.size)
         return copy
 
     def check_room(self, size: int) -> None:

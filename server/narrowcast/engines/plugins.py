@@ -9,6 +9,7 @@ from narrowcast.engines.base import Device, Graph, Predictor, RunPlan, Usage
 from narrowcast.engines.failures import cause_of, load_failure
 from narrowcast.engines.guarded import guarded
 from narrowcast.errors import Refused
+from narrowcast.tensors import Array
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -87,6 +88,9 @@ class _Plugin(Device):
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         return self.inner.adapt(model, plan)
+
+    def input_memory(self, size: int) -> Array:
+        return self.inner.input_memory(size)
 
     def usage(self) -> list[Usage]:
         return self.inner.usage()

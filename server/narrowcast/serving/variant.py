@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-import numpy as np
-
 from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError, TooLarge
 from narrowcast.serving.answer import Answer
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
+from narrowcast.serving.finite import all_finite
 from narrowcast.serving.queue import Queue, Retired, Work
 from narrowcast.serving.request import Request, Response, Start
 from narrowcast.serving.scheduler import Scheduler
@@ -88,8 +87,7 @@ class Variant:
 
 def _finite(tensors: Tensors, names: list[str]) -> bool:
     for name in names:  # noqa: SIM110
-        # On a small array, searching the bytes takes a third of the time of numpy's `all`.
-        if name in tensors and 0 in np.isfinite(tensors[name]).tobytes():
+        if name in tensors and not all_finite(tensors[name]):
             return False
     return True
 

@@ -9,6 +9,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from narrowcast.api.ports import join_address
+from narrowcast_client.framing import LARGE
 
 _MAX_HEAD = 64 << 10
 # While we wait for a client to send or to read, it must move this many bytes in this many seconds.
@@ -79,6 +80,12 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head = 0
+        # uvicorn copies each piece into a bytearray and out again. Added to empty bytes, it stays as it is.
+        waiting = self.cycle.body
+        if len(body) > LARGE and not waiting:
+            self.cycle.body = b""  # type: ignore[assignment]
+        elif type(waiting) is not bytearray:
+            self.cycle.body = bytearray(waiting)
         super().on_body(body)
 
     def on_message_complete(self) -> None:

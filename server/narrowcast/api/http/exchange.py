@@ -8,6 +8,7 @@ import orjson
 from narrowcast.api.budget import Hold, check_size
 from narrowcast.api.calls import Caller
 from narrowcast.api.http import compression
+from narrowcast.api.http.body import Body
 from narrowcast.api.http.compression import Part
 
 JSON = (b"content-type", b"application/json")
@@ -22,17 +23,17 @@ class Call:
     hold: Hold
     limit: int  # on the size of a message
 
-    def take_body(self) -> bytes:
+    def take_body(self) -> Body:
         chunks, self.chunks = self.chunks, []
         coding = self.headers.get(b"content-encoding", b"").lower()
         if coding in (b"", b"identity"):
-            return b"".join(chunks)
+            return Body(chunks)
         pieces, size = [], 0
         for piece in compression.expand(coding, chunks):
             check_size("the decompressed request", size := size + len(piece), self.limit)
             self.hold.add(len(piece))
             pieces.append(piece)
-        return b"".join(pieces)
+        return Body(pieces)
 
 
 @dataclass(slots=True)

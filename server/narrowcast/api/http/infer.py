@@ -10,6 +10,7 @@ import orjson
 
 from narrowcast.api.budget import check_size
 from narrowcast.api.http import compression
+from narrowcast.api.http.body import Body
 from narrowcast.api.http.compression import Part
 from narrowcast.api.http.exchange import Call, Reply
 from narrowcast.api.http.json_text import Numbers, read_data, read_object, write_data
@@ -20,6 +21,7 @@ from narrowcast.serving.binding import wire_shape
 from narrowcast.serving.request import Request, Response, Start
 from narrowcast.tensors import Array
 from narrowcast_client import codec
+from narrowcast_client.framing import LARGE
 
 _JSON_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
@@ -63,21 +65,21 @@ def infer(inference: Inference, call: Call) -> Reply:
     return reply
 
 
-def _split(inference: Inference, call: Call) -> tuple[dict[str, Any], memoryview]:
+def _split(inference: Inference, call: Call) -> tuple[dict[str, Any], Body]:
     body = call.take_body()
     length = call.headers.get(_JSON_LENGTH)
     if length is None:
-        return read_object(body), memoryview(b"")
+        return read_object(body.read()), body
     if not length.isdigit() or len(length) > 20 or int(length) > len(body):
         raise InvalidInput(
             f"Inference-Header-Content-Length must be a number up to the body's {len(body)} bytes"
         )
     if not int(length):
         return _bare_tensor(inference, call, body)
-    return read_object(body[: int(length)]), memoryview(body)[int(length) :]
+    return read_object(body.read(int(length))), body
 
 
-def _bare_tensor(inference: Inference, call: Call, body: bytes) -> tuple[dict[str, Any], memoryview]:
+def _bare_tensor(inference: Inference, call: Call, body: Body) -> tuple[dict[str, Any], Body]:
     """With no JSON, the body is the model's only input. Its length gives the last free size; others are 1."""
     inputs = inference.describe(call.path["name"], call.path.get("version", "")).signature.inputs
     if len(inputs) != 1 or wire_shape(inputs[0])[1:].count(-1) > 1:
@@ -88,7 +90,7 @@ def _bare_tensor(inference: Inference, call: Call, body: bytes) -> tuple[dict[st
     declared = wire_shape(spec)
     shape = [abs(size) for size in declared]
     if spec.datatype == "BYTES":
-        body = codec.encode(np.array([body], object))
+        body = Body([codec.encode(np.array([body.read()], object))])
     elif -1 in declared:
         step = math.prod(shape) * codec.DTYPES[spec.datatype].itemsize
         shape[len(shape) - 1 - declared[::-1].index(-1)] = len(body) // max(step, 1)
@@ -98,7 +100,7 @@ def _bare_tensor(inference: Inference, call: Call, body: bytes) -> tuple[dict[st
         "shape": shape,
         "parameters": {_BINARY_SIZE: len(body)},
     }
-    return {"inputs": [tensor], "parameters": {"binary_data_output": True}}, memoryview(body)
+    return {"inputs": [tensor], "parameters": {"binary_data_output": True}}, body
 
 
 def _field(holder: Mapping[str, Any], name: str, kind: type[_T]) -> _T:
@@ -120,7 +122,7 @@ def _objects(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
 
 
 def _inputs(
-    inference: Inference, call: Call, tensors: list[dict[str, Any]], blobs: memoryview
+    inference: Inference, call: Call, tensors: list[dict[str, Any]], blobs: Body
 ) -> Iterator[tuple[str, Array]]:
     decoded = 0
     for tensor in tensors:
@@ -141,8 +143,9 @@ def _inputs(
                     f"input {name[:200]!r} has a {_BINARY_SIZE} of {size}, but only {len(blobs)} bytes are "
                     "left after the JSON (Inference-Header-Content-Length)"
                 )
-            yield name, codec.decode(name, datatype, shape, blobs[:size])
-            blobs = blobs[size:]
+            plain = size <= LARGE or datatype == "BYTES"
+            raw_data = blobs.read(size) if plain else blobs.read_into(inference.memory, size)
+            yield name, codec.decode(name, datatype, shape, raw_data)
         else:
             if isinstance(data, Numbers) and datatype in codec.DTYPES:  # two bytes of text may become eight
                 values = min(math.prod(codec.checked_shape(name, shape)[0]), (data.end - data.start) // 2)

@@ -81,7 +81,7 @@ def routes(protocol: Protocol) -> Iterator[Route]:
 
 def _message(method: str, call: Call) -> Message:
     """From the path's parameters and the body's fields."""
-    fields = read_object(call.take_body())
+    fields = read_object(call.take_body().read())
     parameters = fields.pop("parameters", None) or {}
     message: Message = getattr(pb, f"{method}Request")()
     try:

@@ -60,7 +60,11 @@ def parse(kind: type[_Message], data: bytes) -> _Message:
     try:
         return kind.FromString(data)
     except DecodeError:
-        raise InvalidInput(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+        raise malformed(kind) from None
+
+
+def malformed(kind: type[Message]) -> InvalidInput:
+    return InvalidInput(f"the message is not a valid {kind.DESCRIPTOR.name}")
 
 
 def details_of(error: NarrowcastError) -> str:

@@ -1,7 +1,7 @@
 """Serves chosen methods straight from gRPC's completion queue, with no thread for each call.
 
-grpcio's own server spends more on waking threads for a call than a small model does on answering it. This
-is the only file that reaches below grpcio's public API, and why pyproject.toml holds that to one release.
+grpcio's own server spends more on waking threads for a call than a small model does on answering it. Only
+this file and slices.py reach below grpcio's public API, so pyproject.toml holds that to one release.
 """
 
 import logging
@@ -13,10 +13,15 @@ from typing import Any
 import grpc
 from grpc._cython import cygrpc
 
+from narrowcast.api.rpc.slices import Gathering
+from narrowcast_client.codec import Memory
+from narrowcast_client.framing import LARGE, Data
+
 _log = logging.getLogger(__name__)
 
 _NO_DEADLINE = 1e8  # gRPC reports none as centuries
 _MOST_EVENTS = 64  # that deferred work waits for
+_WATCHED_MESSAGES = 1024  # after a large one: being ready for another costs each small one some microseconds
 
 
 class Call:
@@ -44,10 +49,20 @@ class Call:
         """Once the call has been finished or cancelled, or has passed its deadline."""
         self._start((cygrpc.ReceiveCloseOnServerOperation(0),), lambda _: then())
 
-    def receive(self, then: Callable[[bytes | None], object]) -> None:
-        """None means that no more will come."""
-        operation = cygrpc.ReceiveMessageOperation(0)
-        self._start((operation,), lambda _: then(operation.message()))
+    def receive(self, then: Callable[[Data | None], object]) -> None:
+        """None means that no more will come. A view is of the loop's `memory`."""
+        loop, operation = self.loop, cygrpc.ReceiveMessageOperation(0)
+        gathering = Gathering(operation, loop.memory) if loop.expects_large else None
+
+        def received(_: object) -> None:
+            data = (gathering and gathering.gathered) or operation.message()
+            if data and len(data) > LARGE:
+                loop.expects_large = _WATCHED_MESSAGES
+            elif loop.expects_large:
+                loop.expects_large -= 1
+            then(data)
+
+        self._start(gathering or (operation,), received)
 
     def send(self, data: bytes, then: Callable[[], object], more: bool) -> None:
         """With `more`, another follows at once, and the two may share a write."""
@@ -69,7 +84,10 @@ class Call:
 class EventLoop:
     """Made before the server starts, and started after it. Its own handlers take all other methods."""
 
-    def __init__(self, server: grpc.Server, handlers: Mapping[str, Callable[[Call], object]]) -> None:
+    def __init__(
+        self, server: grpc.Server, handlers: Mapping[str, Callable[[Call], object]], memory: Memory
+    ) -> None:
+        self.memory, self.expects_large = memory, _WATCHED_MESSAGES
         self._server = server._state.server  # type: ignore[attr-defined]
         self._handlers = handlers
         self._deferred: set[Callable[[], None]] = set()

@@ -3,28 +3,35 @@
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from narrowcast.api.access import Access, Right
 from narrowcast.api.budget import check_size
 from narrowcast.api.calls import Policy, explained
 from narrowcast.api.inference import Inference, Wishes
-from narrowcast.api.rpc.dispatch import details_of, parse
+from narrowcast.api.rpc.dispatch import details_of
 from narrowcast.api.rpc.events import Call
-from narrowcast.api.rpc.messages import read_request, write_response
+from narrowcast.api.rpc.messages import (
+    SHARED_MARK,
+    effort,
+    parse_bundle,
+    parse_request,
+    read_request,
+    write_response,
+)
 from narrowcast.errors import InvalidInput, NarrowcastError, Unavailable
 from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.answer import Answer, Outcome, response_of
 from narrowcast.serving.request import Start
 from narrowcast.settings import Settings
-from narrowcast_client.bundles import FULL_BYTES, MAX_REQUESTS, bundle
-from narrowcast_client.protos.bulk_pb2 import Bundle
-from narrowcast_client.protos.inference_pb2 import ModelInferRequest, ModelStreamInferResponse
+from narrowcast_client.bundles import FULL_BYTES, bundle
+from narrowcast_client.framing import LARGE, Data
+from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
 
-# A larger message is decoded on another thread, where it cannot hold up the other calls.
-_SMALL = 64 << 10
+# Copying this much takes as long as a handover. More is read on another thread, and holds up no other call.
+_BRIEF = 1 << 20
 # A stream stops reading while this much of it is unanswered.
 _WINDOW_REQUESTS, _WINDOW_BYTES = 128, 64 << 20
 
@@ -40,6 +47,7 @@ class InferenceCalls:
         self, inference: Inference, access: Access, policy: Callable[[str], Policy], settings: Settings
     ) -> None:
         self._inference, self._limit = inference, settings.max_message_size
+        self._sharing = settings.shared_memory
         self._access = None if access.is_open(Right.INFER) else access
         self._unary_lane, self._stream_lane = policy("ModelInfer").lane, policy("ModelStreamInfer").lane
         self._unary: set[_Unary] = set()
@@ -62,13 +70,24 @@ class InferenceCalls:
         for stream in list(self._streams):
             stream.stop()
 
-    def ask(self, call: Call, data: bytes, start: Start) -> _Asked:
+    def is_brief(self, data: Data, bundled: bool = False) -> bool:
+        """Whether the loop's own thread should read this message."""
+        if len(data) <= LARGE and not (self._sharing and SHARED_MARK in data):
+            return True
+        try:
+            return (
+                len(data) <= _BRIEF and sum(map(effort, parse_bundle(data) if bundled else (data,))) <= _BRIEF
+            )
+        except InvalidInput:
+            return False
+
+    def ask(self, call: Call, data: Data, start: Start) -> _Asked:
         """Any error is the answer's."""
         inference, request_id = self._inference, ""
         try:
-            message = parse(ModelInferRequest, data)
+            message, blobs = parse_request(data)
             request_id = message.id
-            request, wishes = read_request(message, call.deadline(), inference)
+            request, wishes = read_request(message, blobs, call.deadline(), inference)
             if inference.traced:
                 request.traceparent = call.header("traceparent")
             if start is Start.LATER:
@@ -110,15 +129,15 @@ class _Unary:
         call.receive(self._received)
         call.on_end(self._end)
 
-    def _received(self, data: bytes | None) -> None:
+    def _received(self, data: Data | None) -> None:
         if data is None:
             _fail(self._call, InvalidInput("ModelInfer needs a request"))
-        elif len(data) > _SMALL:
+        elif not self._service.is_brief(data):
             self._lane.submit(self._ask, data)
         else:  # beside other calls, it may as well wait for a batch
             self._ask(data, Start.HERE_IF_INSTANT if len(self._open) == 1 else Start.WORKER)
 
-    def _ask(self, data: bytes, start: Start = Start.WORKER) -> None:
+    def _ask(self, data: Data, start: Start = Start.WORKER) -> None:
         request_id, answer, wishes = self._service.ask(self._call, data, start)
         self._answer = answer
         if self._ended:
@@ -161,18 +180,18 @@ class _Stream:
         self._ending = cause or Unavailable("the server is stopping")
         self._advance()
 
-    def _received(self, data: bytes | None) -> None:
+    def _received(self, data: Data | None) -> None:
         if data is None:
             self._read_all = True
             self._advance()
-        elif len(data) > _SMALL:
+        elif not self._service.is_brief(data, self._bundled):
             self._lane.submit(self._ask, data)
         else:
             self._ask(data, Start.LATER)
 
-    def _ask(self, data: bytes, start: Start = Start.WORKER) -> None:
+    def _ask(self, data: Data, start: Start = Start.WORKER) -> None:
         try:
-            messages = _unbundled(data) if self._bundled else (data,)
+            messages = parse_bundle(data) if self._bundled else (data,)
         except InvalidInput as error:
             return self.stop(error.with_traceback(None))
         new = [
@@ -245,13 +264,6 @@ class _Stream:
             self._finished = True
             while self._pending:
                 self._pending.pop()[0].answer.cancel()
-
-
-def _unbundled(data: bytes) -> Sequence[bytes]:
-    messages = parse(Bundle, data).messages
-    if len(messages) > MAX_REQUESTS:
-        raise InvalidInput(f"a bundle holds at most {MAX_REQUESTS} requests; got {len(messages)}")
-    return messages
 
 
 def _fail(call: Call, error: Exception) -> None:

@@ -1,15 +1,23 @@
 """ModelInfer messages to requests, and responses to the bytes of ModelInfer messages."""
 
 import functools
-from collections.abc import Container, Iterator, Mapping
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
 
 from narrowcast.api.budget import Hold
-from narrowcast.api.inference import REGION, Inference, Parameters, Wishes, apply_parameters, raw
+from narrowcast.api.inference import REGION, SHARED_SIZE, Inference, Parameters, Wishes, apply_parameters, raw
+from narrowcast.api.rpc.dispatch import malformed
 from narrowcast.errors import InvalidInput
 from narrowcast.serving.request import Request, Response
 from narrowcast.tensors import Array
 from narrowcast_client import codec
-from narrowcast_client.framing import field_start
+from narrowcast_client.bundles import MAX_REQUESTS
+from narrowcast_client.framing import LARGE, Data, field_start, parse_apart, split_off
+from narrowcast_client.protos.bulk_pb2 import Bundle
 from narrowcast_client.protos.inference_pb2 import (
     InferParameter,
     ModelInferRequest,
@@ -19,13 +27,46 @@ from narrowcast_client.protos.inference_pb2 import (
 
 _ID, _RAW_OUTPUT = ModelInferResponse.ID_FIELD_NUMBER, ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _STREAM_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+_Message = TypeVar("_Message", bound=Message)
+
+SHARED_MARK = SHARED_SIZE.encode()  # a message without these bytes has no tensor in shared memory
+
+
+def parse_request(data: Data) -> tuple[ModelInferRequest, Sequence[Data]]:
+    """With its raw_input_contents, which the message itself may lack."""
+    return _parse(ModelInferRequest, data, "raw_input_contents")
+
+
+def parse_bundle(data: Data) -> Sequence[Data]:
+    messages = _parse(Bundle, data, "messages")[1]
+    if len(messages) > MAX_REQUESTS:
+        raise InvalidInput(f"a bundle holds at most {MAX_REQUESTS} requests; got {len(messages)}")
+    return messages
+
+
+def effort(data: Data) -> float:
+    """The bytes to copy in reading a request. Infinite if it has many values to decode one by one."""
+    if len(data) <= LARGE:
+        head = bytes(data)
+    else:
+        split = split_off(data, ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
+        if not split or len(head := split[0]) > LARGE or b"BYTES" in head:
+            return math.inf
+    if SHARED_MARK not in head:
+        return len(data)
+    try:
+        sizes = [tensor.parameters.get(SHARED_SIZE) for tensor in ModelInferRequest.FromString(head).inputs]
+    except DecodeError:
+        return len(data)
+    shared = sum([max(size.int64_param, size.uint64_param) for size in sizes if size])
+    return math.inf if shared > LARGE and b"BYTES" in head else len(data) + shared
 
 
 def read_request(
-    message: ModelInferRequest, deadline: float | None, inference: Inference
+    message: ModelInferRequest, blobs: Sequence[Data], deadline: float | None, inference: Inference
 ) -> tuple[Request, Wishes | None]:
     request = Request(
-        message.model_name, _inputs(message, inference), message.model_version, deadline=deadline
+        message.model_name, _inputs(message, blobs, inference), message.model_version, deadline=deadline
     )
     if message.parameters:
         apply_parameters(request, _plain(message.parameters))
@@ -53,21 +94,42 @@ def write_response(response: Response, request_id: str, shared: Container[str], 
     return b"".join(parts)
 
 
-def _inputs(message: ModelInferRequest, inference: Inference) -> Iterator[tuple[str, Array]]:
-    tensors, blobs = message.inputs, message.raw_input_contents
+def _parse(kind: type[_Message], data: Data, field: str) -> tuple[_Message, Sequence[Data]]:
+    try:
+        return parse_apart(kind, data, field)
+    except DecodeError:
+        raise malformed(kind) from None
+
+
+def _inputs(
+    message: ModelInferRequest, blobs: Sequence[Data], inference: Inference
+) -> Iterator[tuple[str, Array]]:
+    tensors = message.inputs
     if len(blobs) != len(tensors):
-        yield from _other_inputs(message, inference)
+        yield from _other_inputs(message, blobs, inference)
         return
     for tensor, data in zip(tensors, blobs, strict=True):
         if tensor.HasField("contents"):
             _refuse_contents(tensor, "raw_input_contents")
-        name = tensor.name
-        yield name, codec.decode(name, tensor.datatype, tensor.shape, data)
+        yield _raw_input(tensor, data, inference)
 
 
-def _other_inputs(message: ModelInferRequest, inference: Inference) -> Iterator[tuple[str, Array]]:
+def _raw_input(
+    tensor: ModelInferRequest.InferInputTensor, data: Data, inference: Inference
+) -> tuple[str, Array]:
+    name, share = tensor.name, type(data) is bytes or _fills_input_memory(memoryview(data))
+    return name, codec.decode(name, tensor.datatype, tensor.shape, data, inference.memory, share)
+
+
+def _fills_input_memory(view: memoryview) -> bool:
+    """A view keeps its whole message alive, and the queues count only the view."""
+    return isinstance(view.obj, np.ndarray) and 2 * len(view) > view.obj.nbytes
+
+
+def _other_inputs(
+    message: ModelInferRequest, blobs: Sequence[Data], inference: Inference
+) -> Iterator[tuple[str, Array]]:
     """Where some are typed, or in shared memory."""
-    blobs = message.raw_input_contents
     carried = [tensor for tensor in message.inputs if REGION not in tensor.parameters]
     for tensor in carried if blobs else ():
         _refuse_contents(tensor, "raw_input_contents")
@@ -82,7 +144,7 @@ def _other_inputs(message: ModelInferRequest, inference: Inference) -> Iterator[
                 _refuse_contents(tensor, REGION)
                 yield tensor.name, inference.shared_input(*described, _plain(tensor.parameters), hold)
             elif blobs:
-                yield tensor.name, codec.decode(*described, next(remaining))
+                yield _raw_input(tensor, next(remaining), inference)
             else:
                 yield tensor.name, codec.decode_contents(*described, tensor.contents)
 

@@ -49,6 +49,7 @@ class RpcServer:
                 f"{_INFERENCE}/ModelStreamInfer": calls.stream,
                 "/narrowcast.Bulk/Infer": partial(calls.stream, bundled=True),
             },
+            protocol.inference.memory,
         )
 
         with listen("gRPC", settings.host, settings.grpc_port) as probe:  # grpcio hides why a bind fails
