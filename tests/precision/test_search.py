@@ -1,6 +1,5 @@
 """Repair, refusal, and the choice among candidates."""
 
-import time
 from contextlib import closing
 
 import numpy as np
@@ -48,6 +47,25 @@ def tower(layers, fragile=None, width=16):
     return model_of(f"{body} y = Identity(h{layers})", io=io, far=500.0, **weights)
 
 
+class Clocks:
+    """What the converter reads for the time. Only a paced run or a wait moves them more than a tick."""
+
+    worked = waited = 0.0
+
+    def process_time(self):
+        self.worked += 1e-9
+        return self.worked
+
+    def perf_counter(self):
+        return self.process_time() + self.waited
+
+    def wait(self, seconds):
+        self.waited += seconds
+
+
+CLOCKS = Clocks()
+
+
 class Paced(CpuDevice):
     """Real engines, but each run takes the CPU time that the test sets. Every precision counts as native."""
 
@@ -72,9 +90,7 @@ class _Paced(Predictor):
         self.execution, self.close = inner.execution, inner.close
 
     def run(self, feeds):
-        end = time.process_time() + self._seconds
-        while time.process_time() < end:
-            pass
+        CLOCKS.worked += self._seconds
         return {name: array * self._factor for name, array in self._inner.run(feeds).items()}
 
 
@@ -86,6 +102,7 @@ def weight_types(graph):
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     monkeypatch.setattr("narrowcast.precision.pace._TIMED_SECONDS", 0.02)
+    monkeypatch.setattr("narrowcast.precision.pace.time", CLOCKS)
     monkeypatch.setattr("narrowcast.precision.contest._TOO_QUICK", 0)
 
 
@@ -232,7 +249,7 @@ def test_on_a_cpu_waiting_does_not_count_as_work(tmp_path):
         def load(self, graph):
             predictor = super().load(graph)
             run, wait = predictor.run, 0.01 * (graph.plan.precision == "int8")
-            predictor.run = lambda feeds: time.sleep(wait) or run(feeds)
+            predictor.run = lambda feeds: CLOCKS.wait(wait) or run(feeds)
             timed.append(self.threads)
             return predictor
 
