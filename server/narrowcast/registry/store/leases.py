@@ -26,7 +26,9 @@ class Lease:
         self._bucket, self._key, self._etag = bucket, key, etag
         self._sure_until = asked + TERM / 2
         self._released = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="narrowcast-lease", daemon=True)
+        self._keeper = threading.Thread(
+            target=self._keep, args=(asked,), name="narrowcast-lease", daemon=True
+        )
         self._keeper.start()
 
     def check(self) -> None:
@@ -46,21 +48,31 @@ class Lease:
     def _is_sure(self) -> bool:
         return time.monotonic() < self._sure_until
 
-    def _keep(self) -> None:
-        while not self._released.wait(TERM / 6):
+    def _keep(self, asked: float) -> None:
+        while not self._released.wait(asked + TERM / 6 - time.monotonic()):
             asked = time.monotonic()
-            try:
-                etag = self._bucket.swap(self._key, _unique(), self._etag)
-            except NarrowcastError as error:
-                log.warning("could not renew a lease: %s", error)
-                continue
-            if etag is None:
-                self._sure_until = 0.0
+            if not self._renew():
                 return
-            self._etag = etag
             # Success proves nothing after a lapse: some servers pass any condition on a deleted object.
             if self._is_sure():
                 self._sure_until = asked + TERM / 2
+
+    def _renew(self) -> bool:
+        """Every try writes the same bytes, by which it knows an earlier one that arrived after all."""
+        data = _unique()
+        while True:
+            try:
+                etag = self._bucket.swap(self._key, data, self._etag)
+            except NarrowcastError as error:
+                log.warning("could not renew a lease: %s", error)
+                if self._released.wait(TERM / 30):
+                    return False
+                continue
+            if etag is None:
+                self._sure_until = 0.0
+                return False
+            self._etag = etag
+            return True
 
 
 class Leases:
