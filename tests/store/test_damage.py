@@ -1,6 +1,6 @@
 import errno
 import resource
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -133,7 +133,10 @@ def test_a_full_disk_fails_the_upload_alone(connect, tmp_path, room):
     assert upload(store, "a", b"new" * 10) == 2
 
 
-def test_a_model_can_be_deleted_from_a_disk_with_no_room_at_all(connect, tmp_path, monkeypatch):
+@pytest.mark.parametrize("changes", [0, 1, 20])
+def test_a_model_can_be_deleted_from_a_disk_with_no_room_at_all(connect, tmp_path, monkeypatch, changes):
+    """Whatever room an earlier change freed, another program has taken."""
+
     def used():
         return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
 
@@ -144,7 +147,14 @@ def test_a_model_can_be_deleted_from_a_disk_with_no_room_at_all(connect, tmp_pat
 
     store = connect(str(tmp_path))
     upload(store, "a", b"model")
+    upload(store, "b", b"another")
     capacity, write = used(), Path.write_bytes
     monkeypatch.setattr(Path, "write_bytes", write_if_it_fits)
+    for change in range(changes):
+        with suppress(*[Exhausted] * (change > 0)), room_for(1000):
+            store.update_routing("a", lambda routing: routing.model_copy(update={"unloaded": ("1:*",)}))
+        capacity = used()
     store.delete("a")
+    capacity = used()
+    store.delete("b")
     assert digests(store) == set()

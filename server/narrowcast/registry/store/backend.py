@@ -67,6 +67,12 @@ class Backend(ABC):
     def try_lock(self, key: str) -> Lock | None:
         """A lock that dies with this process, or None if it is taken. A dead holder's key stays listed."""
 
+    def spend_reserve(self) -> None:  # noqa: B027 (only a folder can set room aside)
+        """Gives up the room that is kept for a delete, which starts with a write."""
+
+    def refill_reserve(self) -> None:  # noqa: B027
+        """As far as there is room."""
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -15,7 +15,7 @@ from narrowcast.registry.store.backend import Backend, Entry, Value
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WRITE_LOCK = ".write-lock"
 _PENDING = ".pending"
-# Deleting a model starts with a write, so some room is set aside to be given up on a full disk.
+# Room that is set aside to be given up on a full disk: half for any change to a record, half for a delete.
 _RESERVE, _RESERVE_BYTES = ".reserve", 128 << 10
 _UNLISTED = (_WRITE_LOCK, _PENDING, _RESERVE, "lost+found")
 
@@ -122,7 +122,7 @@ class LocalBackend(Backend):
             except OSError as error:
                 if current is None or error.errno not in FULL:
                     raise
-                (self._root / _RESERVE).unlink(missing_ok=True)
+                self._shrink_reserve(_RESERVE_BYTES // 2)
                 self._write(key, data)
             if current is None:
                 self._top_up_reserve()
@@ -147,6 +147,19 @@ class LocalBackend(Backend):
         with disk_errors(self.location):
             path.parent.mkdir(exist_ok=True)
             return FileLock.attempt(path)
+
+    def spend_reserve(self) -> None:
+        with self._writing():
+            self._shrink_reserve(0)
+
+    def refill_reserve(self) -> None:
+        with self._writing():
+            self._top_up_reserve()
+
+    def _shrink_reserve(self, size: int) -> None:
+        with suppress(FileNotFoundError):
+            if (reserve := self._root / _RESERVE).stat().st_size > size:
+                os.truncate(reserve, size)
 
     def _top_up_reserve(self) -> None:
         with suppress(OSError), open(self._root / _RESERVE, "ab") as reserve:

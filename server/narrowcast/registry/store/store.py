@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from narrowcast.errors import Damaged, InvalidInput, NarrowcastError, NotFound
+from narrowcast.errors import Damaged, Exhausted, InvalidInput, NarrowcastError, NotFound
 from narrowcast.registry.records import Bundle, Manifest, Routing
 from narrowcast.registry.store import layout
 from narrowcast.registry.store.backend import Backend
@@ -129,7 +129,13 @@ class Store:
 
     def delete(self, name: str, version: int | None = None) -> Routing:
         """Unlists one version or all, and then frees what only they needed."""
+        try:
+            return self._delete(name, version)
+        except Exhausted:
+            self._backend.spend_reserve()
+            return self._delete(name, version)
 
+    def _delete(self, name: str, version: int | None) -> Routing:
         def remove(routing: Routing) -> Routing:
             _require_version(name, routing, version)
             return Routing() if version is None else _without(routing, version)
@@ -142,6 +148,7 @@ class Store:
             routing = self.update_routing(name, remove)
             with _tidying():
                 self.collect()
+                self._backend.refill_reserve()
         return routing
 
     def _numbers(self, name: str) -> dict[int, bool]:
