@@ -72,6 +72,20 @@ def test_unsafe_values_are_refused(values, cause):
     assert cause in helm("template", CHART, "--set", values).stderr
 
 
+def test_numbers_in_a_values_file_are_rendered_as_written(tmp_path):
+    values = {
+        "args": ["--max-upload-size", 3000000000],
+        "env": {"NARROWCAST_MEMORY_BUDGET": 2000000000, "NARROWCAST_TOLERANCE": 0.02, "TEXT": 'a "b"'},
+        "tokens": {"admin": 123456789},
+    }
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    objects = render(f"--values={tmp_path}/values.yaml")
+    (container,) = pod_of(objects)["containers"]
+    assert container["args"][-1] == "3000000000"
+    assert [variable["value"] for variable in container["env"]] == ["2000000000", "0.02", 'a "b"']
+    assert base64.b64decode(objects["Secret"]["data"]["NARROWCAST_ADMIN_TOKEN"]) == b"123456789"
+
+
 def test_every_option_renders():
     objects = render(*EVERYTHING)
     (container,) = pod_of(objects)["containers"]

@@ -1,8 +1,10 @@
 """Options that several commands share. Each function is one group of them; see `groups.py`."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -106,8 +108,10 @@ def _parse_size(text: str | int) -> int:
 
     if isinstance(text, int):  # a default
         return text
-    try:
-        # Kubernetes writes 4Gi for 4GiB.
-        return int(TypeAdapter(ByteSize).validate_python(f"{text}B" if text.endswith("i") else text))
-    except ValidationError:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 4GB") from None
+    # pydantic gets only the unit: it would drop the end of 2e+09, and read 2 exabytes.
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d\d?)?)\s*([a-z]*)", text.strip().lower()):
+        number, unit = match.groups()
+        unit += "b" * unit.endswith("i")  # Kubernetes writes 4Gi for 4GiB
+        with contextlib.suppress(ValidationError):
+            return int(Decimal(number) * TypeAdapter(ByteSize).validate_python(f"1{unit}"))
+    raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 4GB")

@@ -21,6 +21,11 @@ labels:
   {{- include "narrowcast.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* A values file's numbers are floats, and Go would print 2000000000 as 2e+09. */}}
+{{- define "narrowcast.text" -}}
+{{- if kindIs "float64" . }}{{ toJson . }}{{ else if not (kindIs "invalid" .) }}{{ . }}{{ end }}
+{{- end }}
+
 {{- define "narrowcast.replicated" -}}
 {{- if or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) }}true{{ end }}
 {{- end }}

@@ -76,11 +76,11 @@ spec:
             - --tls-client-ca=/etc/narrowcast/ca.crt
             {{- end }}
             {{- range .Values.args }}
-            - {{ quote . }}
+            - {{ include "narrowcast.text" . | quote }}
             {{- end }}
           env:
             {{- range $name, $value := .Values.env }}
-            - {name: {{ quote $name }}, value: {{ quote $value }}}
+            - {name: {{ quote $name }}, value: {{ include "narrowcast.text" $value | quote }}}
             {{- end }}
           envFrom:
             {{- range compact (list (include "narrowcast.tokenSecret" .) .Values.store.credentialsSecret) }}

@@ -6,7 +6,7 @@ metadata:
 data:
   {{- range $role, $token := pick .Values.tokens "admin" "infer" }}
   {{- if $token }}
-  NARROWCAST_{{ upper $role }}_TOKEN: {{ toString $token | b64enc | quote }}
+  NARROWCAST_{{ upper $role }}_TOKEN: {{ include "narrowcast.text" $token | b64enc | quote }}
   {{- end }}
   {{- end }}
 {{- end }}
