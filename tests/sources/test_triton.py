@@ -73,8 +73,9 @@ def as_json(text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_full_configuration(tmp_path, encoding):
-    texts = {"m/config.pbtxt": FULL.replace("\n", "\r\n"), "m/labels.txt": LABELS}
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_full_configuration(tmp_path, encoding, line_end):
+    texts = {"m/config.pbtxt": f"# A comment\n{FULL}".replace("\n", line_end), "m/labels.txt": LABELS}
     write(tmp_path, {name: text.encode(encoding) for name, text in texts.items()})
     write(
         tmp_path, {f"m/{n}/net.onnx": "" for n in ("2", "9", "011", "old")} | {"m/10/net.onnx/model.onnx": ""}

@@ -5,6 +5,7 @@ A setting is honoured, ignored because it only tunes speed, or refused because t
 
 import codecs
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 from google.protobuf import json_format, text_format
@@ -22,7 +23,8 @@ _LACKED_TENSOR_FLAGS = ("is_shape_tensor", "allow_ragged_batch", "is_non_linear_
 
 def parse_pbtxt(data: bytes) -> ModelConfig:
     """Raises InvalidInput if it is malformed, and Unsupported with the settings that we lack."""
-    return _parsed("config.pbtxt", lambda config: text_format.Parse(_text(data), config))
+    text = re.sub(r"\r\n?", "\n", _text(data))  # only a newline would end a comment
+    return _parsed("config.pbtxt", lambda config: text_format.Parse(text, config))
 
 
 def parse_json(text: str) -> ModelConfig:
