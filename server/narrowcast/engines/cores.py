@@ -8,11 +8,19 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+_limit = math.inf
+
+
+def limit_cores(count: int | None) -> None:
+    """For all that this process loads from now on, and gives no count of threads."""
+    global _limit
+    _limit = count or math.inf
+
 
 def usable_cores() -> int:
     """The affinity mask's size, or the cgroup quota if smaller. Threads beyond a quota get throttled."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min(allowed, cgroup_quota())))
+    return max(1, math.floor(min(allowed, cgroup_quota(), _limit)))
 
 
 def cgroup_quota(root: Path = Path("/")) -> float:

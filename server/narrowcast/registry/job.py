@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from narrowcast.engines.base import Device, Graph, Padding
+from narrowcast.engines.cores import limit_cores
 from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import Exhausted, InvalidInput, NarrowcastError, Refused
 from narrowcast.graph.files import load_model
@@ -173,6 +174,7 @@ def main() -> None:
     parent: Connection[object, Order] = Connection(int(sys.argv[1]))
     with contextlib.suppress(EOFError, ConnectionError):
         while order := parent.recv():
+            limit_cores(order.threads)
             try:
                 for result in fulfil(order, parent.send):
                     parent.send(result)

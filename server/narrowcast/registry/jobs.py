@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 
+from narrowcast.engines.cores import usable_cores
 from narrowcast.errors import Cancelled, Exhausted, Expired, NarrowcastError, Unavailable
 from narrowcast.registry.build import Order, Outcome
 from narrowcast.settings import Settings
 
 _AT_ONCE = 2  # so that one long job does not hold up every other
 _POLL = 0.05
+_BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS")  # numpy reads them as it is imported
 _NICENESS = 10  # above the server's own: about a tenth of a core that both want
 # Starting a process is most of a small job's cost, so one that holds little stays some seconds for the next.
 _SPARE_BYTES, _LINGER = 400 << 20, 3.0
@@ -32,13 +34,15 @@ class Watcher:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None) -> None:
+        blas = dict.fromkeys(_BLAS_THREADS, str(min(threads, usable_cores()))) if threads else {}
         self.pipe, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "narrowcast.registry.job", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
+                env=os.environ | blas,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the server, which then ends its jobs
             )
@@ -72,7 +76,7 @@ class Jobs:
         while not self._turns.acquire(timeout=_POLL):
             self.check_wanted(watcher)
         try:
-            child = self._take_spare() or _Child()
+            child = self._take_spare() or _Child(self._settings.threads)
             try:
                 outcomes = self._follow(child, order, watcher)
             except BaseException:
