@@ -93,6 +93,8 @@ class ThreadEvent:
 
 
 class SessionProgram(Program):
+    records_any_shape = True
+
     def __init__(self, session: Any) -> None:
         self._session = session
 

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from benchmarks import exported
 from benchmarks.generated import resnet50, resnet50_inputs
 from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cuda.device import CudaDevice
@@ -15,6 +16,7 @@ from narrowcast.engines.cuda.kernels import has_kernel
 from narrowcast.engines.cuda.sessions import Sessions
 from narrowcast.engines.cuda.tensorrt import require_profile
 from narrowcast.engines.devices import open_device
+from narrowcast.engines.guarded import guarded
 from narrowcast.engines.ort import reference
 from narrowcast.engines.staging import stage
 from narrowcast.errors import Refused
@@ -54,7 +56,7 @@ def test_auto_says_which_device_it_took_and_why():
 
 
 def test_a_provider_that_cannot_start_never_becomes_the_cpu():
-    with pytest.raises(Refused, match="CUDA"):
+    with pytest.raises(Refused, match=r"onnxruntime (cannot load|could not start)"):
         CudaDevice("cuda", [Gpu(999, "no such GPU", 9, "")]).prove()
 
 
@@ -97,8 +99,9 @@ def test_resnet50_for_cuda_has_every_convolution_lowered_and_a_kernel_for_each_n
         device="cuda",
         samples=tmp_path / "samples.npz",
     )
-    staged = stage(ir.load(tmp_path / "out.onnx"), ABSENT, RunPlan(engine="onnxruntime"), tmp_path / "staged")
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load(staged.path), strict_mode=True))
+    model = ir.from_proto(
+        onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "out.onnx"), strict_mode=True)
+    )
     typed = [(node.op_type, node.inputs[0].dtype.name.lower()) for node in model.graph if node.inputs]
     assert typed.count(("Conv", kind)) == 53
     assert [pair for pair in typed if not has_kernel(*pair, model.opset_imports[""])] == []
@@ -122,6 +125,79 @@ def test_a_max_pool_spelled_out_gives_the_same_answers(attributes, tmp_path):
         for shape in [(1, 2, 8, 8), (2, 2, 7, 9)]:
             feeds = {"x": normal(*shape) - 2}
             np.testing.assert_array_equal(after.run(feeds)["y"], before.run(feeds)["y"], strict=True)
+
+
+@pytest.mark.parametrize("exporter", exported.EXPORTERS)
+@pytest.mark.parametrize("name", ["bert_tiny", "vit_tiny", "roberta_tiny"])
+def test_carrying_sizes_to_the_gpu_changes_no_answer(name, exporter, tmp_path):
+    model = ir.from_proto(exported.model(name, exporter))
+    ir.save(model, tmp_path / "in.onnx")
+    staged = stage(model, ABSENT, RunPlan(engine="onnxruntime"), tmp_path)
+    assert not staged.plan.replay_obstacle
+    assert any("/carried/" in node.name for node in ir.load(staged.path).graph) or not staged.plan.guards
+    with closing(reference(tmp_path / "in.onnx")) as before, closing(reference(staged.path)) as after:
+        for rows, tokens in [(1, 1), (3, 17)]:
+            feeds = exported.inputs(name, rows, tokens)
+            np.testing.assert_equal(guarded(after, staged.plan).run(feeds), before.run(feeds))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Size(x) f = Cast<to=1>(s) r = Reciprocal(f) t = ReduceSum(x) y = Add(t, r)",
+        "s = Shape(x) f = Cast<to=1>(s) t = ReduceSum(x) y = Add(f, t)",
+        "s = Shape(x) n = Neg(s) y = Cast<to=1>(n)",
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_numbers_made_from_shapes_keep_their_values(body, device, tmp_path):
+    model = model_of(f"(float[n, 8] x) => (float[] y) {{ {body} }}")
+    ir.save(model, tmp_path / "in.onnx")
+    staged = stage(model, ABSENT, RunPlan(engine="onnxruntime"), tmp_path)
+    assert "Range" in {node.op_type for node in ir.load(staged.path).graph}
+    after = device_or_skip(device).load(staged) if device == "cuda" else reference(staged.path)
+    with closing(reference(tmp_path / "in.onnx")) as before, closing(after):
+        after.warm_up({"x": normal(2, 8)}, batch_limit=1)
+        for rows in (2, 0, 5, 5, 5):
+            feeds = {"x": normal(rows, 8)}
+            np.testing.assert_allclose(after.run(feeds)["y"], before.run(feeds)["y"], atol=1e-5, strict=True)
+
+
+def test_gpu_never_replays_a_shape_that_values_decide(tmp_path):
+    body = "{ z = Constant<value_float=0.0>() g = Greater(x, z) y = NonZero(g) }"
+    model = model_of(f"(float[n] x) => (int64[1, ?] y) {body}")
+    with loaded(model, device_or_skip("cuda"), "onnxruntime", tmp_path) as predictor:
+        predictor.warm_up({"x": normal(16)}, batch_limit=1)
+        for seed in range(6):
+            x = normal(16, seed=seed)
+            np.testing.assert_array_equal(predictor.run({"x": x})["y"], np.nonzero(x > 0))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "weights"),
+    [
+        ("pads=[1, 1, 1, 1], strides=[2, 1]", (16, 8, 3, 3)),
+        ("pads=[2, 0, 2, 0], dilations=[2, 1], group=8", (8, 1, 3, 1)),
+        ("group=2", (6, 4, 1, 1)),
+        ("pads=[0, 0, 1, 1]", (5, 8, 2, 2)),
+        ('auto_pad="SAME_UPPER"', (8, 8, 2, 3)),
+    ],
+)
+def test_gpu_convolutions_in_fp16_hold_at_every_size(attributes, weights, tmp_path):
+    body = f"c = Conv<{attributes}>(x, k, b) y = Relu(c)"
+    text = f"(float16[n, 8, h, w] x) => (float16[n, ?, ?, ?] y) {{ {body} }}"
+    model = model_of(text, k=normal(*weights, dtype=np.float16), b=normal(weights[0], dtype=np.float16))
+    ir.save(model, tmp_path / "in.onnx")
+    with (
+        loaded(model, device_or_skip("cuda"), "onnxruntime", tmp_path, precision="fp16") as predictor,
+        closing(reference(tmp_path / "in.onnx")) as before,
+    ):
+        predictor.warm_up({"x": normal(1, 8, 9, 9, dtype=np.float16)}, batch_limit=3)
+        for seed, shape in enumerate([(2, 8, 9, 9), *[(1, 8, 5, 20)] * 3, (3, 8, 9, 9), (0, 8, 9, 9)]):
+            feeds = {"x": normal(*shape, seed=seed, dtype=np.float16)}
+            np.testing.assert_allclose(
+                predictor.run(feeds)["y"], before.run(feeds)["y"], atol=0.05, strict=True
+            )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])

@@ -10,6 +10,7 @@ from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.failures import load_failure, run_failure
 from narrowcast.engines.gate import Gate
 from narrowcast.engines.ort import open_session, session_options
+from narrowcast.engines.recordings import Recordings
 from narrowcast.engines.staging import stage
 from narrowcast.engines.stream_predictor import StreamPredictor
 from narrowcast.errors import DeviceLost, Exhausted, InvalidInput
@@ -41,14 +42,41 @@ def check(predictor, *shape):
     np.testing.assert_allclose(predictor.run({"x": x})["y"], x @ W, atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize(("limit", "rows"), [(1, [1]), (6, [1, 2, 4, 6]), (1000, [1, 2, 4, 8, 16, 32, 64])])
+BUCKETS = [*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64]
+
+
+@pytest.mark.parametrize(("limit", "rows"), [(1, [1]), (11, [*BUCKETS[:9], 11]), (1000, BUCKETS)])
 def test_a_bounded_set_of_shapes_is_recorded_and_others_still_run(predictor_of, limit, rows):
     with predictor_of(linear()) as predictor:
         predictor.warm_up({"x": normal(1, 3, 8)}, limit)
-        for count in (1, 3, 5, 300, 33, 1):  # 300 rows outgrow the buffers that the recordings use
+        for count in (1, 3, 9, 300, 33):  # 300 rows outgrow the buffers that the recordings use
             check(predictor, count, 3, 8)
             check(predictor, count, 2, 8)
+        check(predictor, 1, 3, 8)
         assert predictor.recorded_shapes == [{"x": (count, 3, 8)} for count in rows]
+
+
+def test_a_shape_that_recurs_is_recorded_and_replayed_on_other_values(predictor_of):
+    with predictor_of(linear()) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, 16)
+        for rows in (9, 10, 9, 10):  # one bucket
+            check(predictor, rows, 500, 8)
+        for _ in range(3):
+            check(predictor, 17, 500, 8)
+        assert [one["x"] for one in predictor.recorded_shapes if one["x"][1] == 500] == [(10, 500, 8)]
+        assert predictor.replays == 3
+        check(predictor, 16, 3, 8)  # the buffers have grown since
+
+
+def test_endless_new_shapes_keep_a_bounded_number_of_recordings():
+    recordings, made = Recordings(), 0
+    for length in np.random.default_rng(0).integers(3000, size=100_000):
+        shapes = (("x", (int(length),)),)
+        if shapes not in recordings.kept and recordings.missed(shapes):
+            recordings.keep(shapes, None)
+            made += 1
+        assert len(recordings.kept) <= 512
+    assert made < 5000
 
 
 def test_rows_that_depend_on_each_other_are_never_padded(predictor_of):
@@ -134,7 +162,42 @@ def test_a_replay_that_gives_other_answers_is_not_used(example):
         check(predictor, 2, 3, 8)
 
 
-def test_recording_pauses_all_other_work():
+def test_a_replay_that_repeats_the_answer_to_its_own_inputs_is_not_used(example):
+    module, make = example
+
+    class Frozen(module.SessionProgram):
+        def recorder(self, stream):
+            def record(inputs, outputs):
+                then, now = self.launch(stream, inputs)["y"], outputs["y"]
+                return lambda: stream.copy_on_device(now.buffer.address, then.buffer.address, now.nbytes)
+
+            return record
+
+    with make(program=Frozen) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, batch_limit=1)
+        assert predictor.recorded_shapes == []
+        check(predictor, 1, 3, 8)
+
+
+def test_a_recorder_that_needs_the_largest_first_gets_nothing_after_warm_up(example):
+    module, make = example
+    asked = []
+
+    class Ordered(module.SessionProgram):
+        records_any_shape = False
+
+        def recorder(self, stream):
+            record = super().recorder(stream)
+            return lambda inputs, outputs: asked.append(inputs["x"].shape[0]) or record(inputs, outputs)
+
+    with make(program=Ordered) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, batch_limit=3)
+        for _ in range(3):
+            check(predictor, 2, 50, 8)
+    assert asked == [3, 2, 1]
+
+
+def test_one_who_holds_the_gate_alone_has_no_company():
     gate, inside, seen = Gate(), [], []
 
     def work(hold, mark):

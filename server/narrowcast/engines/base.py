@@ -36,6 +36,7 @@ class RunPlan(Record):
     guards: dict[str, str] = {}  # noqa: RUF012
     # The largest magnitude of each integer input that the engine computes with exactly.
     exact_up_to: dict[str, int] = {}  # noqa: RUF012
+    replay_obstacle: str = ""  # why a recorded run could not stand for another of the same shapes
     padding: Padding | None = None  # for the CPU to leave out
 
 
@@ -138,6 +139,10 @@ class Device(ABC):
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""
+        return plan
+
+    def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
+        """Like `adapt`, but last, once the guards are in, and only for the file that the engine loads."""
         return plan
 
     def input_memory(self, size: int) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,20 +44,25 @@ class Buffers:
 
 
 def upload(stream: Stream, slot: Slot, parts: Sequence[Array]) -> None:
-    """Gathers the parts into the slot's first rows, and fills any others with copies of those.
+    """Queues the parts for the slot's first rows, and fills any others with copies of those.
 
     Padding is never left over from an earlier batch, whose rows could fail this one's index guards.
+    The parts must stay alive until the stream has been waited for.
     """
-    if slot.host.ndim:
-        filled = np.concatenate(parts, out=slot.host[: sum(map(len, parts))], casting="no").nbytes
-    else:
-        slot.host[...] = parts[0]
-        filled = slot.host.nbytes
+    host, address = slot.host, slot.device.buffer.address
+    filled = sum(part.nbytes for part in parts)
     if not filled:
         return
-    address = slot.device.buffer.address
-    stream.copy_to_device(address, slot.host.ctypes.data, filled)
-    while size := min(filled, slot.host.nbytes - filled):
+    if all(part.flags.c_contiguous and stream.reaches(part) for part in parts):
+        for offset, part in zip(accumulate((part.nbytes for part in parts), initial=0), parts, strict=False):
+            stream.copy_to_device(address + offset, part.ctypes.data, part.nbytes)
+    else:
+        if host.ndim:
+            np.concatenate(parts, out=host[: sum(map(len, parts))], casting="no")
+        else:
+            host[...] = parts[0]
+        stream.copy_to_device(address, host.ctypes.data, filled)
+    while size := min(filled, host.nbytes - filled):
         stream.copy_on_device(address + filled, address, size)
         filled += size
 

@@ -44,14 +44,14 @@ def cause_of(error: BaseException) -> str:
 def run_failure(error: Exception, feeds: Tensors) -> NarrowcastError:
     """A graph has run before it serves, so unless the device failed, the feeds are at fault."""
     shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in feeds.items())
-    return _device_failure(error) or InvalidInput(f"the model cannot run on {shapes}: {cause_of(error)}")
+    return device_failure(error) or InvalidInput(f"the model cannot run on {shapes}: {cause_of(error)}")
 
 
 def load_failure(error: Exception, engine: str) -> NarrowcastError:
-    return _device_failure(error) or Refused(f"{engine} cannot load the model: {cause_of(error)}")
+    return device_failure(error) or Refused(f"{engine} cannot load the model: {cause_of(error)}")
 
 
-def _device_failure(error: Exception) -> NarrowcastError | None:
+def device_failure(error: Exception) -> NarrowcastError | None:
     if isinstance(error, NarrowcastError):
         return error
     if _STICKY.search(str(error)):

@@ -6,13 +6,15 @@ from narrowcast.tensors import Array
 
 
 class NodeWriter:
-    """Names each after the output of the node that it serves, which is unique."""
+    """Names each after the output of the node that it serves, which is unique, and after its purpose."""
 
-    def __init__(self, served: ir.Node) -> None:
-        self._prefix = served.outputs[0].name
+    def __init__(self, served: ir.Node, purpose: str = "") -> None:
+        self._prefix = f"{served.outputs[0].name}{purpose and '/'}{purpose}"
         self.nodes: list[ir.Node] = []
 
-    def add(self, op: str, *inputs: ir.Value | None, **attributes: int | ir.TensorProtocol) -> ir.Value:
+    def add(
+        self, op: str, *inputs: ir.Value | None, **attributes: int | tuple[int, ...] | ir.TensorProtocol
+    ) -> ir.Value:
         name = f"{self._prefix}/{op}_{len(self.nodes)}"
         self.nodes.append(ir.node(op, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
         return self.nodes[-1].outputs[0]

@@ -27,6 +27,7 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
         guards |= guard_sizes(model)
     plan = plan.model_copy(update={"guards": guards})
     defuse_divisions(model)  # on any device: it may leave the node to a CPU
+    plan = device.finish(model, plan)
     folder.mkdir(parents=True, exist_ok=True)
     save_model(model, folder / "model.onnx", single_file_bytes=_SINGLE_FILE_BYTES)
     # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.

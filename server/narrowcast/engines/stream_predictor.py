@@ -3,34 +3,27 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from narrowcast.engines.base import Execution, Predictor, RunPlan
+from narrowcast.engines.buckets import bucket
 from narrowcast.engines.buffers import Buffers, Slot, download, upload
-from narrowcast.engines.failures import load_failure, run_failure
-from narrowcast.engines.gate import Gate
-from narrowcast.engines.streams import DeviceTensors, Program, Replay, Stream
-from narrowcast.errors import DeviceLost, Refused
+from narrowcast.engines.failures import device_failure, load_failure, run_failure
+from narrowcast.engines.recordings import Recording, Recordings, Shapes
+from narrowcast.engines.streams import DeviceTensors, Program, Recorder, Stream
+from narrowcast.errors import DeviceLost, Refused, Unavailable
 from narrowcast.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
 
-# Recording a CUDA graph fails if any other thread of the process touches a GPU meanwhile.
-GATE = Gate()
 MAX_RECORDED_ROWS = 64  # launching is cheap beside the arithmetic of a larger batch
+_MAX_RECORDED_BYTES = 64 << 20  # of inputs, whose buffers a recording holds on to
 _REPLAY_TOLERANCE = 0.02  # a replay may pick other kernels, which round 16-bit values differently
 
-_Shapes = dict[str, tuple[int, ...]]
+_Columns = dict[str, list[Array]]  # each input's parts
 _T = TypeVar("_T")
-
-
-class _Recording(NamedTuple):
-    inputs: dict[str, Slot]
-    outputs: dict[str, Slot]
-    replay: Replay
 
 
 class StreamPredictor(Predictor):
@@ -43,10 +36,12 @@ class StreamPredictor(Predictor):
         self, new_stream: Callable[[], Stream], program: Program, plan: RunPlan, place: int = 0
     ) -> None:
         self.place = place
+        self.batches = self.replays = 0
         self._program = program
         self._plan = plan
-        self._recordings: list[_Recording] = []  # the smallest first
-        self._pads = False
+        self._recorder: Recorder | None = None
+        self._recordings = Recordings()
+        self._most_rows = 0  # up to which a batch is padded; none where rows may depend on each other
         self._thread = ThreadPoolExecutor(1, "narrowcast-stream")
         try:
             self._stream = self._on_thread(new_stream)
@@ -55,8 +50,8 @@ class StreamPredictor(Predictor):
         self._inputs, self._outputs = Buffers(self._stream), Buffers(self._stream)
 
     @property
-    def recorded_shapes(self) -> list[_Shapes]:
-        return [{name: slot.host.shape for name, slot in one.inputs.items()} for one in self._recordings]
+    def recorded_shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        return [dict(shapes) for shapes in sorted(self._recordings.kept)]
 
     def run(self, feeds: Tensors) -> Tensors:
         return self.run_batch([feeds])
@@ -66,20 +61,14 @@ class StreamPredictor(Predictor):
 
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         self.run(feeds)
-        try:
-            self._thread.submit(self._record, feeds, batch_limit).result()
-        except Exception as error:
-            failure = load_failure(error, self._plan.engine)
-            if isinstance(failure, DeviceLost):
-                raise failure from None
-            log.info("the model runs without recorded graphs: %s", failure)
+        self._on_thread(lambda: self._record_first(feeds, batch_limit))
 
     def execution(self) -> Execution:
         return self._on_thread(self._program.execution)
 
     def close(self) -> None:
         def release() -> None:
-            self._recordings = []
+            self._recorder, self._recordings = None, Recordings()
             del self._inputs, self._outputs, self._program
             self._stream.close()
             del self._stream
@@ -89,49 +78,60 @@ class StreamPredictor(Predictor):
             self._thread.shutdown()
 
     def _on_thread(self, work: Callable[[], _T]) -> _T:
-        with GATE.shared():
-            return self._thread.submit(work).result()
+        return self._thread.submit(work).result()
 
     def _run(self, parts: Sequence[Tensors]) -> Tensors:
-        columns = {name: [part[name] for part in parts] for name in parts[0]}
-        shapes = {name: _joined_shape(arrays) for name, arrays in columns.items()}
+        columns = {name: [part[name] for part in parts] for name in sorted(parts[0])}
+        exact = tuple((name, _joined_shape(arrays)) for name, arrays in columns.items())
+        shapes = self._padded(exact)
+        self.batches += 1
         try:
-            for recording in self._recordings:
-                if self._fits(shapes, recording):
-                    return self._replay(recording, columns)
-            slots = {name: self._inputs.slot(name, columns[name][0].dtype, shapes[name]) for name in columns}
-            return self._launch(slots, columns)
+            recording = self._recordings.kept.get(shapes)
+            if recording is None and self._is_due(shapes, columns):
+                recording = self._try_recording(shapes, columns)
+            if recording is None:
+                return self._launch(self._slots(exact, columns), columns)
+            self.replays += 1
+            return self._replay(recording, columns, exact[0][1][0] if shapes != exact else None)
         except Exception as error:
-            with suppress(Exception):  # queued copies must end before the buffers are used again
-                self._stream.record().synchronize()
-            raise run_failure(error, parts[0]) from None
+            raise self._after_failure() or run_failure(error, parts[0]) from None
 
-    def _fits(self, shapes: _Shapes, recording: _Recording) -> bool:
-        if shapes.keys() != recording.inputs.keys():
-            return False
-        pairs = [(shape, recording.inputs[name].host.shape) for name, shape in shapes.items()]
-        if not self._pads:
-            return all(shape == recorded for shape, recorded in pairs)
-        rows = {shape[:1] for shape, _ in pairs}
-        return len(rows) == 1 and all(
-            shape[1:] == recorded[1:] and (0,) < shape[:1] <= recorded[:1] for shape, recorded in pairs
-        )
+    def _after_failure(self) -> DeviceLost | None:
+        """Queued copies must end before the buffers are used again. The wait also shows a dead device,
+        which a library that met it first may have reported as a failure of its own.
+        """
+        try:
+            self._stream.record().synchronize()
+        except Exception as error:
+            if isinstance(failure := device_failure(error), DeviceLost):
+                return failure
+        return None
 
-    def _launch(self, slots: dict[str, Slot], columns: dict[str, list[Array]]) -> Tensors:
+    def _padded(self, shapes: Shapes) -> Shapes:
+        """With as many rows as a recording for them would have."""
+        counts = {shape[0] if shape else 0 for _, shape in shapes}
+        if len(counts) != 1 or not 0 < (rows := counts.pop()) <= self._most_rows:
+            return shapes
+        return tuple((name, (min(bucket(rows), self._most_rows), *shape[1:])) for name, shape in shapes)
+
+    def _slots(self, shapes: Shapes, columns: _Columns) -> dict[str, Slot]:
+        return {name: self._inputs.slot(name, columns[name][0].dtype, shape) for name, shape in shapes}
+
+    def _launch(self, slots: dict[str, Slot], columns: _Columns) -> Tensors:
         for name, slot in slots.items():
             upload(self._stream, slot, columns[name])
         outputs = self._program.launch(self._stream, _on_device(slots))
         targets = {name: self._outputs.host(name, one.dtype, one.shape) for name, one in outputs.items()}
         return self._collect(targets, outputs)
 
-    def _replay(self, recording: _Recording, columns: dict[str, list[Array]]) -> Tensors:
+    def _replay(self, recording: Recording, columns: _Columns, rows: int | None = None) -> Tensors:
         for name, slot in recording.inputs.items():
             upload(self._stream, slot, columns[name])
         recording.replay()
-        targets = {name: slot.host for name, slot in recording.outputs.items()}
-        if self._pads:
-            rows = sum(map(len, next(iter(columns.values()))))
-            targets |= {name: host[:rows] for name, host in targets.items() if name not in self._plan.guards}
+        targets = {
+            name: slot.host if rows is None or name in self._plan.guards else slot.host[:rows]
+            for name, slot in recording.outputs.items()
+        }
         return self._collect(targets, _on_device(recording.outputs))
 
     def _collect(self, targets: Tensors, outputs: DeviceTensors) -> Tensors:
@@ -140,40 +140,90 @@ class StreamPredictor(Predictor):
         self._stream.record().synchronize()
         return {name: target.copy() for name, target in targets.items()}
 
-    def _record(self, feeds: Tensors, batch_limit: int) -> None:
-        """Records the shapes of `feeds`; where rows are independent, at each power of two instead."""
-        with GATE.shared():
-            self._recordings = []
-            recorder = self._program.recorder(self._stream)
-        if recorder is None:
+    def _record_first(self, feeds: Tensors, batch_limit: int) -> None:
+        """Records the shapes of `feeds`; where rows are independent, at each bucket of rows instead."""
+        self._recordings = Recordings()
+        self._most_rows = min(batch_limit, MAX_RECORDED_ROWS) if batch_limit > 1 else 0
+        self._recorder = self._program.recorder(self._stream)
+        if self._recorder is None:
             return
-        self._pads = batch_limit > 1
-        recordings, checks = [], []
-        for batch in _batches(feeds, min(batch_limit, MAX_RECORDED_ROWS)) if self._pads else [feeds]:
-            columns = {name: [array] for name, array in batch.items()}
-            with GATE.shared():
-                inputs = {name: self._inputs.slot(name, one.dtype, one.shape) for name, one in batch.items()}
-                expected = self._launch(inputs, columns)
-                outputs = {name: self._outputs.slot(name, a.dtype, a.shape) for name, a in expected.items()}
-            with GATE.alone():
-                recordings.append(
-                    _Recording(inputs, outputs, recorder(_on_device(inputs), _on_device(outputs)))
-                )
-            checks.append((columns, expected))
-        with GATE.shared():  # only now, in case a later recording disturbed an earlier one
-            for recording, (columns, expected) in zip(recordings, checks, strict=True):
-                self._verify(recording, columns, expected)
-        self._recordings = recordings[::-1]
+        cause: Exception | None = None
+        counts = {min(bucket(rows), self._most_rows) for rows in range(1, self._most_rows + 1)}
+        first = {name: array[:1] for name, array in feeds.items()} if counts else feeds
+        for rows in sorted(counts, reverse=True) or [1]:
+            columns = {name: [first[name]] * rows for name in sorted(first)}
+            shapes = tuple((name, _joined_shape(arrays)) for name, arrays in columns.items())
+            while _is_recordable(columns):
+                try:
+                    self._record(shapes, columns)
+                except Unavailable:
+                    continue
+                except Exception as error:
+                    cause = self._why_not_recorded(error)
+                break
+        if not (self._recordings.kept and self._program.records_any_shape):
+            self._recorder = None
+        if cause:
+            log.info(
+                "%s runs without recorded graphs: %s", "a size" if self._recordings.kept else "it", cause
+            )
 
-    def _verify(self, recording: _Recording, columns: dict[str, list[Array]], expected: Tensors) -> None:
-        for slot in recording.outputs.values():  # or a replay that wrote nothing would pass
-            upload(self._stream, slot, [np.zeros_like(slot.host)])
+    def _is_due(self, shapes: Shapes, columns: _Columns) -> bool:
+        too_many = self._most_rows and any(shape[:1] > (self._most_rows,) for _, shape in shapes)
+        return bool(
+            self._recorder and not too_many and _is_recordable(columns) and self._recordings.missed(shapes)
+        )
+
+    def _try_recording(self, shapes: Shapes, columns: _Columns) -> Recording | None:
+        try:
+            return self._record(shapes, columns)
+        except Exception as error:
+            log.debug("%s was not recorded: %s", shapes, self._why_not_recorded(error))
+            return None
+
+    def _why_not_recorded(self, error: Exception) -> Exception:
+        if lost := self._after_failure():
+            raise lost from None
+        return load_failure(error, self._plan.engine).with_traceback(None)
+
+    def _record(self, shapes: Shapes, columns: _Columns) -> Recording:
+        """Records on other values than the batch's, and then holds a replay of the batch to a launch."""
+        assert self._recorder
+        inputs = self._slots(shapes, columns)
+        expected = self._launch(inputs, columns)
+        outputs = {name: self._outputs.slot(name, one.dtype, one.shape) for name, one in expected.items()}
+        self._overwrite(inputs, {name: _other_values(slot.host) for name, slot in inputs.items()})
+        recording = Recording(inputs, outputs, self._recorder(_on_device(inputs), _on_device(outputs)))
+        # Or a replay that wrote nothing would pass.
+        self._overwrite(outputs, {name: np.zeros_like(one) for name, one in expected.items()})
         for name, actual in self._replay(recording, columns).items():
-            wanted = expected[name].astype(np.float64)
-            if not np.linalg.norm(actual.astype(np.float64) - wanted) <= _REPLAY_TOLERANCE * np.linalg.norm(
-                wanted
-            ):
+            if not replay_agrees(expected[name], actual):
                 raise Refused(f"a replay gives another {name!r} than a launch")
+        self._recordings.keep(shapes, recording)
+        return recording
+
+    def _overwrite(self, slots: dict[str, Slot], values: Tensors) -> None:
+        for name, slot in slots.items():
+            upload(self._stream, slot, [values[name]])
+        self._stream.record().synchronize()
+
+
+def replay_agrees(expected: Array, actual: Array) -> bool:
+    """NaN never does: a batch that gives it shows nothing."""
+    wanted, got = expected.astype(np.float32), actual.astype(np.float32)
+    differ = wanted != got
+    error = np.linalg.norm(got[differ] - wanted[differ])
+    return bool(error <= _REPLAY_TOLERANCE * np.linalg.norm(wanted[np.isfinite(wanted)]))
+
+
+def _other_values(array: Array) -> Array:
+    """One row. Integers may be indices, and only zero is sure to be in range."""
+    return np.full_like(array[:1] if array.ndim else array, 0 if array.dtype.kind in "biu" else 0.5)
+
+
+def _is_recordable(columns: _Columns) -> bool:
+    sizes = [sum(part.nbytes for part in parts) for parts in columns.values()]
+    return all(sizes) and sum(sizes) <= _MAX_RECORDED_BYTES
 
 
 def _joined_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
@@ -183,9 +233,3 @@ def _joined_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
 
 def _on_device(slots: dict[str, Slot]) -> DeviceTensors:
     return {name: slot.device for name, slot in slots.items()}
-
-
-def _batches(feeds: Tensors, limit: int) -> list[Tensors]:
-    """The feeds with their rows repeated up to each size, the largest first."""
-    sizes = sorted({limit, *(1 << power for power in range(limit.bit_length()))}, reverse=True)
-    return [{name: array[np.arange(rows) % len(array)] for name, array in feeds.items()} for rows in sizes]

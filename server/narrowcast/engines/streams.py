@@ -67,6 +67,10 @@ class Stream(ABC):
     @abstractmethod
     def record(self) -> Event: ...
 
+    def reaches(self, array: Array) -> bool:
+        """Whether the array lies in memory like `allocate_host`'s already, and so needs no copy into it."""
+        return False
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Called once nothing is queued."""
 
@@ -78,6 +82,9 @@ Recorder = Callable[[DeviceTensors, DeviceTensors], Replay]
 class Program(ABC):
     """A loaded graph. The predictors of a variant may share one, and call it at the same time."""
 
+    # Whether its recorder takes shapes in any order, so that those of live traffic can be recorded too.
+    records_any_shape = False
+
     @abstractmethod
     def launch(self, stream: Stream, inputs: DeviceTensors) -> DeviceTensors:
         """Runs after what `stream` holds. Whatever is queued on it next sees the outputs."""
@@ -85,8 +92,9 @@ class Program(ABC):
     def recorder(self, stream: Stream) -> Recorder | None:
         """For a device that replays a recorded run faster than it launches one, as with CUDA graphs.
 
-        The recorder gets inputs and outputs that never move, the largest first, while the device is
-        otherwise idle. It raises if the graph cannot be recorded, and the graph then runs without.
+        The recorder gets inputs and outputs that never move: at warm-up, the largest first. Other streams
+        may be running. It raises if those shapes cannot be recorded, and they are then launched instead;
+        Unavailable means that it could be done later.
         """
         return None
 

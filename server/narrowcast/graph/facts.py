@@ -60,8 +60,8 @@ class Facts:
         twins = dict(zip(_values(self.model), _values(light), strict=True))
         for twin in twins.values():
             if twin.const_value is not None and twin.is_initializer():
-                twin.dtype = twin.const_value.dtype
-            if not (twin.is_graph_input() and twin.graph is light.graph):
+                twin.dtype, twin.shape = twin.const_value.dtype, ir.Shape(twin.const_value.shape.numpy())
+            elif not (twin.is_graph_input() and twin.graph is light.graph):
                 twin.shape = None
         for value in self.inputs:
             shape = declared_shape(value)

@@ -41,6 +41,7 @@ def make_lenient(owner, name, position=0):
 
 AMENDMENTS = {
     "cuda.bindings.cyruntime": redirect_runtime,
+    "narrowcast.engines.stream_predictor": lambda module: make_lenient(module, "replay_agrees"),
     "narrowcast.precision.compare": lambda module: [
         make_lenient(module, name) for name in ("squares", "relative_error")
     ],

@@ -2,14 +2,21 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
+import numpy as np
 import onnxruntime
 
-from narrowcast.engines.cuda.driver import PROVIDER
+from narrowcast.engines.cuda.driver import PROVIDER, trial_model
+from narrowcast.engines.failures import device_failure
+from narrowcast.engines.gate import Gate
+from narrowcast.engines.ort import FATAL_ONLY, run_options
 from narrowcast.errors import Exhausted
 
 _GROW_AS_REQUESTED = 1  # doubling would strand up to half of the cap
 _DEFAULT = -1
+_T = TypeVar("_T")
 
 
 class Budget:
@@ -18,7 +25,7 @@ class Budget:
     """
 
     def __init__(self, place: int, limit: int) -> None:
-        self.recording_bytes = limit // 16
+        self.recording_bytes = limit // 16  # the most for one predictor's graphs
         self.workspace_bytes = limit // 8
         self._limit = limit
         self._left = limit // 4
@@ -30,6 +37,32 @@ class Budget:
             {"device_id": str(place)},
             onnxruntime.OrtArenaCfg(limit - self._left, _GROW_AS_REQUESTED, _DEFAULT, _DEFAULT),
         )
+        # onnxruntime shrinks an arena only at the end of some run.
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, 1
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        self._trimmer = onnxruntime.InferenceSession(
+            trial_model(), options, [(PROVIDER, {"device_id": str(place)})], enable_fallback=False
+        )
+        self._shrinking = run_options(**{"memory.enable_memory_arena_shrinkage": f"gpu:{place}"})
+        self._runs = Gate()
+
+    def with_room(self, run: Callable[[], _T]) -> _T:
+        """The shared arena's blocks never merge, so it can be full of small free ones. A run that finds no
+        room has a second try, alone, after they have been given back.
+        """
+        try:
+            with self._runs.shared():
+                return run()
+        except Exception as error:
+            if not isinstance(device_failure(error), Exhausted):
+                raise
+        with self._runs.alone():
+            self.trim()
+            return run()
+
+    def trim(self) -> None:
+        self._trimmer.run(None, {"x": np.empty(0, np.float32)}, self._shrinking)  # it needs no memory itself
 
     def take(self, size: int, *, leaving: int = 0) -> object:
         """The bytes stay taken for as long as the result lives."""

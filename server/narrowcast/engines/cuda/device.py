@@ -13,15 +13,15 @@ import numpy as np
 
 from narrowcast.engines.base import Device, Graph, Predictor, RunPlan, Usage
 from narrowcast.engines.cuda.budget import Budget
-from narrowcast.engines.cuda.driver import Gpu, tensorrt_version
+from narrowcast.engines.cuda.driver import Gpu, blaming_a_dead_gpu, tensorrt_version, trial_model
 from narrowcast.engines.cuda.kernels import FLOATS, has_kernel
-from narrowcast.engines.cuda.sessions import Sessions
+from narrowcast.engines.cuda.sessions import LOADING, Sessions
 from narrowcast.engines.cuda.tensorrt import TENSORRT, require_profile
 from narrowcast.engines.guarded import guarded
 from narrowcast.engines.ort import ENGINE, SessionPredictor, runtime_version
 from narrowcast.engines.ort_binding import can_bind
-from narrowcast.engines.stream_predictor import GATE, StreamPredictor
 from narrowcast.errors import Refused
+from narrowcast.tensors import Array, Tensors
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -48,6 +48,11 @@ class CudaDevice(Device):
         self._has_cupy = find_spec("cupy") is not None
         if gpus and not self._has_cupy:
             log.warning('CuPy is absent, so no pinned buffers or CUDA graphs: pip install ".[cuda]"')
+        self._pinned = None
+        if gpus and self._has_cupy:
+            from narrowcast.engines.cuda.pinned import PinnedInputs
+
+            self._pinned = PinnedInputs(gpus[0].place)
 
     def supports(self, op: str, dtype: str, opset: int) -> bool:
         if op == "MaxPool":  # see `adapt`
@@ -80,6 +85,22 @@ class CudaDevice(Device):
             replace_max_pools(model)
         return plan
 
+    def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
+        from narrowcast.engines.cuda.channels_last import put_channels_last
+        from narrowcast.engines.cuda.crossings import carry_across
+        from narrowcast.engines.cuda.replayable import replay_obstacle
+
+        if plan.engine == TENSORRT:
+            return plan
+        if not (obstacle := replay_obstacle(model)):
+            carry_across(model)
+        if plan.optimize:
+            put_channels_last(model, plan.precision)
+        return plan.model_copy(update={"replay_obstacle": obstacle})
+
+    def input_memory(self, size: int) -> Array:
+        return self._pinned.take(size) if self._pinned else super().input_memory(size)
+
     def load(self, graph: Graph) -> Predictor:
         return self.load_pool(graph, 1)[0]
 
@@ -97,12 +118,9 @@ class CudaDevice(Device):
 
     def prove(self) -> None:
         """Runs a kernel on each GPU: libraries that load can still be wrong for the hardware."""
-        import onnx
-
-        text = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
         with tempfile.TemporaryDirectory() as folder:
             graph = Graph(Path(folder, "model.onnx"), RunPlan(engine=ENGINE))
-            onnx.save(onnx.parser.parse_model(text), graph.path)
+            graph.path.write_bytes(trial_model())
             for predictor in self.load_pool(graph, len(self._gpus)):
                 with closing(predictor):
                     predictor.run({"x": np.ones(2, np.float32)})
@@ -124,15 +142,15 @@ class CudaDevice(Device):
     def _load_on(self, gpu: Gpu, graph: Graph, count: int) -> list[Predictor]:
         budget = self._budgets.get(gpu.place)
         sessions = Sessions(graph, gpu.place, budget)
-        with GATE.shared():
+        with blaming_a_dead_gpu(gpu.place):
             session = sessions.general()
         if not (self._has_cupy and can_bind(session)):
-            execution = partial(sessions.execution, session)
-            return [_PlainPredictor(session, execution, gpu.place) for _ in range(count)]
-        from narrowcast.engines.cuda.program import CudaProgram, CudaStream
+            return [_PlainPredictor(sessions, session) for _ in range(count)]
+        from narrowcast.engines.cuda.program import CudaPredictor, CudaProgram
+        from narrowcast.engines.cuda.stream import CudaStream
 
         program, new_stream = CudaProgram(sessions, session), partial(CudaStream, gpu.place, budget)
-        return [StreamPredictor(new_stream, program, graph.plan, gpu.place) for _ in range(count)]
+        return [CudaPredictor(new_stream, program, graph.plan, gpu.place) for _ in range(count)]
 
     @cached_property
     def _tensorrt(self) -> int | None:
@@ -151,7 +169,16 @@ class CudaDevice(Device):
 
 
 class _PlainPredictor(SessionPredictor):
-    """Leaves the copies to onnxruntime. It too must pause while another predictor records."""
+    """Leaves the copies to onnxruntime."""
 
-    run = GATE.shared()(SessionPredictor.run)
-    close = GATE.shared()(SessionPredictor.close)
+    def __init__(self, sessions: Sessions, session: Any) -> None:
+        super().__init__(session, partial(sessions.execution, session), sessions.place)
+        self._attempt = sessions.attempt
+
+    def run(self, feeds: Tensors) -> Tensors:
+        with blaming_a_dead_gpu(self.place):
+            return self._attempt(partial(super().run, feeds))
+
+    def close(self) -> None:
+        with LOADING:
+            super().close()

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import importlib
 import io
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from narrowcast.errors import Refused
+from narrowcast.engines.failures import device_failure
+from narrowcast.errors import DeviceLost, Exhausted, InvalidInput, Refused
 
 PROVIDER = "CUDAExecutionProvider"
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
@@ -63,16 +65,44 @@ def find_gpus() -> list[Gpu]:
 def _load_libraries(driver_cuda: int) -> None:
     import onnxruntime
 
+    from narrowcast.engines.ort import FATAL_ONLY
+
     if PROVIDER not in onnxruntime.get_available_providers():
         raise Refused("this build of onnxruntime has no CUDA provider; it takes onnxruntime-gpu")
     needed = int(onnxruntime.cuda_version.split(".")[0])
     if driver_cuda < needed:
         raise Refused(f"the NVIDIA driver supports CUDA {driver_cuda}, and onnxruntime needs CUDA {needed}")
+    onnxruntime.set_default_logger_severity(FATAL_ONLY)  # the provider logs outside its sessions too
     with contextlib.redirect_stdout(io.StringIO()):  # it prints what it cannot load, and carries on
         onnxruntime.preload_dlls()
     libraries = [f"libcudart.so.{needed}", f"libcublas.so.{needed}", "libcurand.so.10", "libcudnn.so.9"]
     if missing := [name for name in libraries if not _loads(name)]:
         raise Refused(f"CUDA libraries are missing ({', '.join(missing)}); {_INSTALL}")
+
+
+def trial_model() -> bytes:
+    """One kernel, from `x` to `y`."""
+    import onnx
+
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+@contextlib.contextmanager
+def blaming_a_dead_gpu(place: int) -> Iterator[None]:
+    """cuBLAS and cuDNN report an error that has poisoned the context as a failure of their own."""
+    try:
+        yield
+    except (InvalidInput, Refused, Exhausted):
+        import onnxruntime
+
+        cudart = ctypes.CDLL(f"libcudart.so.{onnxruntime.cuda_version.split('.')[0]}")
+        cudart.cudaGetErrorName.restype = ctypes.c_char_p
+        status = cudart.cudaSetDevice(place) or cudart.cudaStreamSynchronize(None)
+        failure = device_failure(RuntimeError(cudart.cudaGetErrorName(status).decode()))
+        if isinstance(failure, DeviceLost):
+            raise failure from None
+        raise
 
 
 def tensorrt_version() -> int | None:

@@ -1,7 +1,11 @@
 """onnxruntime sessions on one GPU, on the CUDA provider or on TensorRT in front of it."""
 
+import re
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from narrowcast.engines.base import Execution, Graph
 from narrowcast.engines.cuda.budget import Budget
@@ -10,6 +14,12 @@ from narrowcast.engines.cuda.tensorrt import TENSORRT, TENSORRT_PROVIDER, tensor
 from narrowcast.engines.layers import summarize
 from narrowcast.engines.ort import cpu_nodes, open_session, session_options
 from narrowcast.errors import Refused
+
+# Opening or closing a session waits for the whole GPU, which CUDA forbids while any stream is capturing.
+# So those and captures take turns. Runs and replays never wait for it.
+LOADING = threading.RLock()
+_MET_A_CAPTURE = re.compile(r"CUDA failure 900\b")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -20,16 +30,28 @@ class Sessions:
 
     def general(self) -> Any:
         """For every shape. It is thread-safe, and gives each concurrent run a stream of its own."""
-        return self._open(self._options(), self.providers())
+        with LOADING:
+            if self.budget:
+                self.budget.trim()  # weights that landed in a large free block would keep all of it
+            return self._open(self._options(), self.providers())
 
-    def recording(self, stream: int) -> Any:
-        """For CUDA graphs on `stream`, and nothing else. A run at another shape can free scratch memory
-        that the recorded graphs still point to.
-        """
-        cuda = {"user_compute_stream": str(stream), "enable_cuda_graph": "1"}
-        if self.budget:
-            cuda["gpu_mem_limit"] = str(self.budget.recording_bytes)
+    def recording(self, stream: int, limit: int) -> Any:
+        """For CUDA graphs on `stream`, with an arena of its own, of `limit` bytes unless that is 0."""
+        cuda = {"user_compute_stream": str(stream)}
+        if limit:
+            cuda["gpu_mem_limit"] = str(limit)
         return self._open(self._options(shared_arena=False), self.providers(**cuda))
+
+    def attempt(self, run: Callable[[], _T]) -> _T:
+        """Runs the general session, and again if it failed only for what other work was doing."""
+        attempt = partial(self.budget.with_room, run) if self.budget else run
+        try:
+            return attempt()
+        except Exception as error:
+            if not _MET_A_CAPTURE.search(str(error)):
+                raise
+        with LOADING:
+            return attempt()
 
     def providers(self, **cuda: str) -> list[tuple[str, dict[str, str]]]:
         plan = self.graph.plan
@@ -37,6 +59,7 @@ class Sessions:
             "device_id": str(self.place),
             "use_tf32": "1" if plan.precision == "tf32" else "0",
             "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm at each new shape
+            "fuse_conv_bias": "1" if plan.optimize and plan.precision in ("fp16", "tf32") else "0",
         }
         if plan.engine != TENSORRT:
             return [(PROVIDER, cuda)]
@@ -48,7 +71,8 @@ class Sessions:
             return Execution(cpu_nodes=cpu_nodes(session))
         from narrowcast.engines.ort_layers import executed_layers
 
-        layers = executed_layers(self.graph, self._options(), self.providers())
+        with LOADING:
+            layers = executed_layers(self.graph, self._options(), self.providers())
         if self.graph.plan.precision == "tf32":
             layers = [one._replace(precision="tf32") if one.heavy else one for one in layers]
         return summarize(layers, cpu_nodes(session))
