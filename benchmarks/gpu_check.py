@@ -10,15 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
-from functools import partial
+import traceback
+from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
 
-import numpy as np
-
-from benchmarks import generated
-from narrowcast.cli.timing import measure
+from benchmarks.gpu_networks import BATCH, compare
 from narrowcast.engines.devices import open_device
 from narrowcast.errors import NarrowcastError
 from narrowcast.graph.files import load_model
@@ -26,23 +22,13 @@ from narrowcast.graph.signature import read_signature
 from narrowcast.precision.recipe import TOLERANCES, Recipe
 from narrowcast.precision.samples import load_samples
 from narrowcast.precision.search import find_variant
-from tests.harness import Server
 from tests.precision.converting import save, worst_error
 from tests.precision.test_traps import in_fp32, one_request
 from tests.precision.traps import TRAPS
 
-BATCH = 32
 SUITE_SECONDS = 200
-TARGET = 2.0  # on an H100: for served throughput, and for latency at the pool
-
-
-def networks(small):
-    """Each with the maker of its inputs."""
-    side, vocabulary = (32, 100) if small else (224, 30522)
-    resnet = generated.resnet50(width=8 if small else 64, side=side)
-    yield "resnet50", resnet, partial(generated.resnet50_inputs, side=side)
-    bert = generated.bert_base(vocabulary=vocabulary, **({"layers": 1, "width": 48} if small else {}))
-    yield "bert_base", bert, partial(generated.bert_base_inputs, vocabulary=vocabulary)
+NETWORKS = ["resnet50:torchscript", "bert_base:dynamo", "vit_base:dynamo"]
+SMALL_NETWORKS = ["bert_tiny:torchscript", "vit_tiny:dynamo"]
 
 
 def variant(model, feeds, precision, device, folder):
@@ -78,61 +64,11 @@ def traps(device, options):
 
 
 def benchmark(device, options):
-    results = {}
-    for name, model, inputs in networks(options.small):
-        with tempfile.TemporaryDirectory() as folder:
-            results[name] = compare(model, inputs, device, Path(folder), options.seconds)
-    return {"passed": all(one["error"] < TOLERANCES["fp16"] for one in results.values()), **results}
-
-
-def compare(model, inputs, device, folder, seconds):
-    """fp16 at the pool and through gRPC, against `session.run` on the upload with every default."""
-    import onnxruntime
-
-    path, graph, report = variant(model, inputs(8), "fp16", device, folder)
-    provider = "CUDAExecutionProvider" if device.name.startswith("cuda") else "CPUExecutionProvider"
-    plain = onnxruntime.InferenceSession(path, providers=[provider], enable_fallback=False)
-    one, batch = inputs(1, seed=1), inputs(BATCH, seed=2)
-    with ExitStack() as stack:
-        idle = SimpleQueue()
-        for predictor in device.load_pool(graph):
-            stack.enter_context(closing(predictor)).warm_up(one, BATCH)
-            idle.put(predictor)
-
-        def pool(feeds):
-            predictor = idle.get()
-            try:
-                return predictor.run(feeds)
-            finally:
-                idle.put(predictor)
-
-        server = stack.enter_context(Server("--device", device.name))
-        server.client.upload("model", path, precision=["fp16"], samples=folder / "samples.npz")
-        served = partial(server.client.infer, "model")
-        (expected,) = in_fp32(path, batch)
-        answers = [answer for run in (pool, served) for answer in run(batch).values()]
-        error = max(np.linalg.norm(answer - expected) for answer in answers) / np.linalg.norm(expected)
-
-        def timed(run, feeds, callers):
-            return measure({"": partial(run, feeds)}, seconds, callers)[""]
-
-        runs = {"plain": partial(plain.run, None), "pool": pool, "served": served}
-        callers = {"plain": 1, "pool": device.slots, "served": 2 * device.slots}
-        latency = {name: timed(run, one, 1).p50_ms for name, run in runs.items()}
-        rows = {name: BATCH * timed(run, batch, callers[name]).per_second for name, run in runs.items()}
-    gains = {
-        "served_throughput": rows["served"] / rows["plain"],
-        "pool_latency": latency["plain"] / latency["pool"],
-    }
-    return {
-        "error": float(error),
-        "baseline": plain.get_providers()[0],
-        "cpu_nodes": report.cpu_nodes,
-        "batch_1_ms": latency,
-        f"batch_{BATCH}_rows_per_second": rows,
-        "gains": gains,
-        "targets_met": {name: gain >= TARGET for name, gain in gains.items()},
-    }
+    labels = options.networks or (SMALL_NETWORKS if options.small else NETWORKS)
+    with tempfile.TemporaryDirectory() as folder:
+        results = compare(labels, device, Path(folder), options.seconds)
+    held = (one["error"] < TOLERANCES["fp16"] and not one["fallbacks"] for one in results.values())
+    return {"passed": all(held), **results}
 
 
 def pytorch(device, options):
@@ -147,11 +83,16 @@ def pytorch(device, options):
     return {"not_run": done.stderr.splitlines()[-1:]} if done.returncode else json.loads(done.stdout)
 
 
+STEPS = {step.__name__: step for step in (conformance, traps, benchmark, pytorch)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--precisions", nargs="+", default=["fp16", "bf16"], help="for the traps")
     parser.add_argument("--small", action="store_true", help="thin networks")
+    parser.add_argument("--networks", nargs="+", metavar="NAME:EXPORTER", help="of benchmarks.exported")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--seconds", type=float, default=2, help="for each timing")
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has PyTorch")
     parser.add_argument("--output", type=Path, default=Path("build/gpu-check.json"))
@@ -163,11 +104,12 @@ def main():
     results = {"device": device.name, "hardware": device.fingerprint(), "small": options.small}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     failed = False
-    for step in (conformance, traps, benchmark, pytorch):
+    for step in map(STEPS.get, options.steps):
         start = time.monotonic()
         try:
             result = step(device, options)
         except Exception as error:  # time on a GPU is scarce, so the other steps still run
+            traceback.print_exc()
             result = {"passed": False, "failure": f"{type(error).__name__}: {error}"}
         failed |= not result.get("passed", True)
         results[step.__name__] = result | {"seconds": round(time.monotonic() - start, 1)}
