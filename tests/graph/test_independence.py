@@ -4,7 +4,7 @@ import pytest
 from narrowcast.engines.ort import reference
 from narrowcast.graph.files import load_model
 from narrowcast.graph.signature import read_signature
-from narrowcast.precision.independence import batching_obstacle, rows_hold
+from narrowcast.precision.independence import batching_obstacle, independent_sizes, rows_hold
 from narrowcast.precision.samples import Samples
 from tests.graph.building import floats, on_onnxruntime, proto, saved
 
@@ -121,6 +121,36 @@ def test_obstacles(tmp_path, body, reason):
 )
 def test_obstacles_in_the_signature_or_the_samples(tmp_path, text, reason):
     assert reason in obstacle(saved(tmp_path, proto(text)))
+
+
+GATE = """g = ReduceMax(v, last) q = Squeeze(g) u = Unsqueeze(q, last) m = Mul(u, v)
+    y = ReduceSum<keepdims=0>(m, second)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "sample", "batched"),
+    [
+        ("y = Softmax(x)", 4, [1, 2, 3, 4, 6]),
+        ("y = Softmax(x)", 1, [1, 2, 3, 4, 6]),
+        ("s = Shape(x) a = Reshape(x, flat) b = Softmax(a) y = Reshape(b, s)", 4, [1, 2, 3, 4, 6]),
+        # With one step, the squeeze drops that axis too, and the rows broadcast against each other.
+        (f"v = Identity(x) {GATE}", 4, [2, 3, 4, 6]),
+        # Here that happens at two steps.
+        (f"v = Slice(x, second, far, second) {GATE}", 4, [4]),
+        # Groups of 16 values are rows only at four steps. At two, each holds two rows.
+        (
+            "s = Shape(x) t = Concat<axis=0>(last, sixteen) a = Reshape(x, t) b = Softmax(a) "
+            "y = Reshape(b, s)",
+            4,
+            [4],
+        ),
+    ],
+)
+def test_the_sizes_that_a_proof_speaks_for(tmp_path, body, sample, batched):
+    path = saved(tmp_path, proto(f"(float[N, T, 4] x) => (float[] y) {{ {body} }}", **WEIGHTS))
+    samples = Samples([{"x": floats(1, sample, 4, seed=seed)} for seed in range(4)], "test")
+    sizes = independent_sizes(path, read_signature(load_model(path)), samples)
+    assert [steps for steps in (0, 1, 2, 3, 4, 6) if sizes.cover({"x": floats(2, steps, 4)})] == batched
 
 
 @pytest.mark.parametrize(("axis", "expected"), [(0, False), (1, True)])

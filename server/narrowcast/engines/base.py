@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from narrowcast.errors import NarrowcastError
 from narrowcast.records import Record
 from narrowcast.tensors import Array, ShapeRange, Tensors
 
@@ -20,9 +21,24 @@ class Padding(Record):
 
     mask: str
     inputs: tuple[str, ...]  # those that have that axis, the mask included
-    leading: bool
-    trailing: bool
-    longest: int  # the most places with which this was tried
+    longest: int  # the most places that the model takes, or with which this was tried
+    added: bool = False  # the server adds such places; otherwise the CPU leaves them out
+    leading: bool = False
+    trailing: bool = True
+    holes: bool = True  # whether the rest of the row may have zeros in its mask too
+    outputs: dict[str, tuple[int, ...]] = {}  # noqa: RUF012 (the token axes of those that have any)
+
+
+class RowSizes(Record):
+    """The sizes of the inputs' other free axes at which rows were shown to be independent."""
+
+    axes: tuple[tuple[str, int], ...]
+    shown: tuple[tuple[int, ...], ...]  # each has a size for each axis
+    exact: bool  # otherwise a size of 2 stands for every larger one too
+
+    def cover(self, feeds: Tensors) -> bool:
+        sizes = (feeds[name].shape[axis] for name, axis in self.axes)
+        return tuple(size if self.exact else min(size, 2) for size in sizes) in self.shown
 
 
 class RunPlan(Record):
@@ -37,7 +53,16 @@ class RunPlan(Record):
     # The largest magnitude of each integer input that the engine computes with exactly.
     exact_up_to: dict[str, int] = {}  # noqa: RUF012
     replay_obstacle: str = ""  # why a recorded run could not stand for another of the same shapes
-    padding: Padding | None = None  # for the CPU to leave out
+    padding: Padding | None = None
+    row_sizes: RowSizes | None = None  # at any other sizes, a request gets no rows but its own
+
+    @property
+    def added_padding(self) -> Padding | None:
+        return self.padding if self.padding and self.padding.added else None
+
+    @property
+    def skipped_padding(self) -> Padding | None:
+        return None if self.added_padding else self.padding
 
 
 @dataclass(frozen=True)
@@ -84,6 +109,19 @@ class Predictor(ABC):
         """Runs the parts joined along axis 0. Overridden to gather straight into device buffers."""
         return self.run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
+    def run_each(self, parts: Sequence[Tensors]) -> list[Tensors]:
+        """Runs the parts as one batch, and gives each its own rows. Only wrappers override it."""
+        if len(parts) == 1:
+            return [self.run(parts[0])]
+        joined, answers, start = self.run_batch(parts), [], 0
+        for part in parts:
+            end = start + len(next(iter(part.values())))
+            answers.append({name: array[start:end] for name, array in joined.items()})
+            start = end
+        if any(len(array) != start for array in joined.values()):
+            raise NarrowcastError("the outputs do not have a row for each row of the inputs")
+        return answers
+
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         """Called once before traffic. A batch limit above 1 means that rows are independent."""
         self.run(feeds)
@@ -104,6 +142,7 @@ class Device(ABC):
     slots = 1  # batches that run at once, over all models
     batch_bytes = 4 << 20  # joining inputs past this size costs more than it gains
     partitions = False  # it leaves single nodes to the CPU by itself, so no model has to move there whole
+    pads_lengths = False  # a few large runs of recurring shapes gain it more than padding costs
     saturates_int8 = False  # sums of two u8 x s8 products clip at 16 bits, so weights need 7 bits
 
     @abstractmethod

@@ -90,7 +90,7 @@ class CpuDevice(Device):
         except ImportError as error:
             raise Refused(f"{engine} cannot be imported: {error}") from None
         predictors = [guarded(one, graph.plan) for one in module.cpu_predictors(graph, threads, count)]
-        if padding := graph.plan.padding:
+        if padding := graph.plan.skipped_padding:
             # The more threads there are, the less a few places cost beside another run.
             return [Unpadded(one, padding, min(2 * threads, _COARSEST_STEP)) for one in predictors]
         return predictors

@@ -59,7 +59,15 @@ class _Plugin(Device):
 
     def __init__(self, inner: Device) -> None:
         self.inner = inner
-        for fact in ("name", "present", "slots", "batch_bytes", "saturates_int8", "partitions"):
+        for fact in (
+            "name",
+            "present",
+            "slots",
+            "batch_bytes",
+            "saturates_int8",
+            "partitions",
+            "pads_lengths",
+        ):
             setattr(self, fact, getattr(inner, fact))
 
     def load(self, graph: Graph) -> Predictor:

@@ -83,7 +83,8 @@ class StreamPredictor(Predictor):
     def _run(self, parts: Sequence[Tensors]) -> Tensors:
         columns = {name: [part[name] for part in parts] for name in sorted(parts[0])}
         exact = tuple((name, _joined_shape(arrays)) for name, arrays in columns.items())
-        shapes = self._padded(exact)
+        sizes = self._plan.row_sizes
+        shapes = self._padded(exact) if not sizes or sizes.cover(parts[0]) else exact
         self.batches += 1
         try:
             recording = self._recordings.kept.get(shapes)

@@ -36,16 +36,19 @@ class Unpadded(Wrapper):
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
-def fits(feeds: Tensors, padding: Padding) -> bool:
-    """Whether the request has padding, and is of the kind that was tried. Any other runs as it is."""
+def mask_of(feeds: Tensors, padding: Padding) -> Array | None:
+    """None unless the request's shapes are of the kind that padding was shown to leave alone."""
     mask = feeds[padding.mask]
-    return bool(
-        mask.shape[1] <= padding.longest
-        and all(feeds[name].shape[:2] == mask.shape for name in padding.inputs)
-        and all(len(array) == len(mask) for array in feeds.values())
-        and not mask.all()
-        and ((mask == 0) | (mask == 1)).all()
-    )
+    for name, array in feeds.items():
+        if len(array) != len(mask) or (name in padding.inputs and array.shape[1] != mask.shape[1]):
+            return None
+    return mask if mask.shape[1] <= padding.longest else None
+
+
+def fits(feeds: Tensors, padding: Padding) -> bool:
+    """Whether the request has padding that may be left out. Any other runs as it is."""
+    mask = mask_of(feeds, padding)
+    return mask is not None and bool(not mask.all() and ((mask == 0) | (mask == 1)).all())
 
 
 def kept_span(mask: Array, padding: Padding, step: int = 1) -> tuple[int, int]:
@@ -53,8 +56,10 @@ def kept_span(mask: Array, padding: Padding, step: int = 1) -> tuple[int, int]:
     real = np.flatnonzero(mask)
     if not len(real):
         return 0, len(mask)
-    start = int(real[0]) // step * step if padding.leading else 0
-    return start, min(-(-int(real[-1] + 1) // step) * step, len(mask)) if padding.trailing else len(mask)
+    start, end = int(real[0]) * padding.leading, int(real[-1]) + 1 if padding.trailing else len(mask)
+    if not padding.holes and end - start > len(real):
+        return 0, len(mask)
+    return start // step * step, min(-(-end // step) * step, len(mask))
 
 
 def cut(feeds: Tensors, padding: Padding, start: int, end: int) -> Tensors:

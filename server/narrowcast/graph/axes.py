@@ -60,6 +60,13 @@ _PRODUCTS = {
 _ONE_AXIS = {"Concat": 0, "LpNormalization": -1, "Split": 0, "TopK": -1}  # with its default
 # Ops whose axes are an operand, which exporters often compute from constants.
 AXES_BY_OPERAND = frozenset({"CumSum", "Pad", "Slice"})
+REGROUPING = _ops("Flatten Reshape Squeeze Unsqueeze")  # they leave the elements in their order
+SELECTING = _ops("Cast Concat Gather Identity Slice Split") | REGROUPING
+
+
+def is_bare_squeeze(node: ir.Node) -> bool:
+    """Whether it drops whichever axes have size 1, so that its result's rank follows the request."""
+    return op_name(node) == "Squeeze" and operand(node, 1) is None and not node.attributes.get_ints("axes")
 
 
 def worked_axes(

@@ -8,12 +8,12 @@ experiment, this also finds a dependence that only rare values bring out.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.axes import AXES_BY_OPERAND, worked_axes
+from narrowcast.graph.axes import AXES_BY_OPERAND, REGROUPING, SELECTING, is_bare_squeeze, worked_axes
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.walk import RANDOM, describe, op_name, subgraphs
 from narrowcast.tensors import Array
@@ -22,14 +22,22 @@ BATCH_SIZES = (2, 3)
 BATCH = "narrowcast.batch"  # the name that the caller gives axis 0 of every input
 
 Dims = tuple[int, ...]
-_REGROUPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
-_SELECTING = frozenset({"Cast", "Concat", "Gather", "Identity", "Slice", "Split", *_REGROUPING})
 # Operands that only set the result's shape, so that the batch size may go into them.
 _SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Tile": 1, "CastLike": 1}
 
 
 class Coupled(Exception):
     """Rows may affect each other. The message says where."""
+
+
+class Reach(IntEnum):
+    """Which sizes of the inputs' other free axes a proof speaks for, beside those of its own runs."""
+
+    NONE = 0
+    # A split by a fixed number may suit these sizes by chance. It suits all if it also suits the next ones,
+    # which have no factor in common with them.
+    WITH_THE_NEXT = 1
+    ALL = 2  # that are 1 where its own are, and above 1 elsewhere
 
 
 class _Kind(Enum):
@@ -82,8 +90,9 @@ class RowTracker:
         self._states: dict[ir.Value, _State] = dict.fromkeys(facts.inputs, _Rows(0, 1))
         self._visited: set[ir.Graph] = set()
         self._input_dims = {dim for value in facts.inputs for dim in facts.shape(value) or ()} - {None}
+        self._reach = Reach.ALL
 
-    def check(self) -> None:
+    def check(self) -> Reach:
         """Raises Coupled."""
         graph = self._facts.model.graph
         for node in graph.all_nodes():
@@ -94,6 +103,7 @@ class RowTracker:
             state = self._state(value)
             if not isinstance(state, _Rows) or state.axis or self._shapes(value)[0][0] != BATCH_SIZES[0]:
                 raise Coupled(f"output {value.name!r} does not have one row for each input row")
+        return self._reach
 
     def _state(self, value: ir.Value | None) -> _State:
         return self._states.get(value, _Kind.FIXED) if value is not None else _Kind.FIXED
@@ -130,7 +140,7 @@ class RowTracker:
         if kinds <= {_Kind.FIXED}:
             return _Kind.FIXED
         if (
-            op in _SELECTING
+            op in SELECTING
             and kinds <= {_Kind.FIXED, _Kind.SIZES}
             and (op == "Concat" or _Kind.SIZES not in states[1:])
         ):
@@ -184,12 +194,13 @@ class RowTracker:
     def _carried(self, node: ir.Node, value: ir.Value, rows: dict[int, _Rows]) -> _Rows:
         axis, after = self._batch_axis(node, value), self._shapes(value)[0]
         across = Coupled(f"{describe(node)} works across the rows of a batch")
-        if op_name(node) in _REGROUPING and list(rows) == [0]:
+        if op_name(node) in REGROUPING and list(rows) == [0]:
             # In memory a row's elements stay together in blocks of this length.
             block = rows[0].run * math.prod(self._shapes(node.inputs[0])[0][rows[0].axis + 1 :])
             run, rest = divmod(block, max(math.prod(after[axis + 1 :]), 1))
             if rest or not run or after[axis] % (run * BATCH_SIZES[0]):
                 raise across
+            self._reach = min(self._reach, self._regrouping_reach(node, rows[0].axis, axis))
             return _Rows(axis, run)
         if node.op_type in ("GatherElements", "ScatterElements", "Scatter") and len(rows) < 2:
             raise across  # a fixed operand would be read by the row's place
@@ -202,6 +213,19 @@ class RowTracker:
         if len(runs) > 1:
             raise across
         return _Rows(axis, runs.pop())
+
+    def _regrouping_reach(self, node: ir.Node, before: int, after: int) -> Reach:
+        assert node.inputs[0] is not None
+        shape = self._facts.shape(node.inputs[0]) or (None,)
+        if is_bare_squeeze(node):  # a size that the graph computes may be 1 at any size of the inputs
+            return (
+                Reach.ALL if all(isinstance(n, int) or n in self._input_dims for n in shape) else Reach.NONE
+            )
+        if node.op_type != "Reshape" or (shape[0] == BATCH and all(isinstance(n, int) for n in shape[1:])):
+            return Reach.ALL
+        targets = self._arrays.get(node.inputs[1])
+        names_the_batch = targets is not None and targets[0][0] != targets[1][0]
+        return Reach.ALL if names_the_batch and not before and not after else Reach.WITH_THE_NEXT
 
     def _gathered(self, node: ir.Node, table: _Rows) -> _Rows:
         """A lookup by row number, as masks are built. Each row must read the same places of its own."""
@@ -226,6 +250,7 @@ class RowTracker:
             places += list(read // (block * batch) * block + read % block)
         if any(not np.array_equal(place, places[0]) for place in places):
             raise across
+        self._reach = min(self._reach, Reach.WITH_THE_NEXT)
         return _Rows(axis, self._shapes(node.outputs[0])[0][axis] // BATCH_SIZES[0])
 
     def _branches(self, node: ir.Node, index: int) -> _State:

@@ -11,23 +11,25 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from narrowcast.engines.base import Device, Graph, Padding
+from narrowcast.engines.base import Device, Graph, Padding, RowSizes, RunPlan
 from narrowcast.engines.cores import limit_cores
 from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import Exhausted, InvalidInput, NarrowcastError, Refused
 from narrowcast.graph.files import load_model
+from narrowcast.graph.places import Reached
+from narrowcast.graph.rows import Coupled
 from narrowcast.graph.signature import read_signature
 from narrowcast.logs import configure_logging
 from narrowcast.memory import drop_garbage
 from narrowcast.precision.generate import generate_samples
-from narrowcast.precision.independence import batching_obstacle, rows_hold
+from narrowcast.precision.independence import independent_sizes, rows_hold
 from narrowcast.precision.report import Report
 from narrowcast.precision.samples import Samples, load_samples
 from narrowcast.precision.search import find_variant
 from narrowcast.registry.build import Build, Order, Outcome, write_warm_up
 from narrowcast.registry.store.local import FULL
 from narrowcast.serving.binding import as_declared
-from narrowcast.serving.padding import find_padding, without_padding
+from narrowcast.serving.padding import find_padding, has_tokens, padding_holds, without_padding
 from narrowcast.tensors import Signature
 
 _log = logging.getLogger("narrowcast.job")
@@ -52,18 +54,21 @@ def fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str,
         samples = generate_samples(model, signature, order.recipe.shapes)
     del model
     drop_garbage()
-    obstacle = batching_obstacle(order.model, signature, samples)
-    # A GPU gains more from one large run than from several short ones.
-    may_skip = device.name == "cpu" and order.recipe.optimize and order.precisions != ("fp32",)
-    padding = find_padding(order.model, signature, samples) if may_skip and not obstacle else None
+    sizes, obstacle = None, None
+    try:
+        sizes = independent_sizes(order.model, signature, samples)
+    except Coupled as reason:
+        obstacle = str(reason)
+    padding, unpadded = _padding(order, signature, samples, sizes, device)
 
     for precision in order.precisions:
         drop_garbage()
         folder = order.folder / precision
         folder.mkdir(parents=True)
         try:
-            skipped = None if precision == "fp32" else padding  # fp32 is the upload itself
-            seen = without_padding(samples, skipped) if skipped else samples
+            # On the CPU, fp32 is the upload itself.
+            used = padding if device.pads_lengths or precision != "fp32" else None
+            seen = without_padding(samples, used) if used and not used.added else samples
             graph, report = find_variant(
                 order.model,
                 seen,
@@ -74,18 +79,44 @@ def fulfil(order: Order, progress: Callable[[str], None]) -> Iterator[tuple[str,
                 progress,
                 independent_rows=not obstacle,
             )
-            graph = replace(graph, plan=graph.plan.model_copy(update={"padding": skipped}))
-            notes = filter(None, (moved, skipped and _padding_note(skipped)))
+            graph = replace(graph, plan=graph.plan.model_copy(update={"padding": used, "row_sizes": sizes}))
+            notes = filter(None, (moved, used and not used.added and _skipping_note(used)))
             report = report.model_copy(update={"notes": (*notes, *report.notes)})
             progress(f"{precision}: trial run")
             typed = signature if order.recipe.keep_io_types else _retyped(signature, graph)
-            yield precision, Outcome(build=_try_out(graph, report, typed, samples, obstacle, device, folder))
+            build = _try_out(graph, report, typed, samples, obstacle, unpadded, device, folder)
+            yield precision, Outcome(build=build)
         except Refused as refusal:
             yield precision, Outcome(refusal=str(refusal))
             return
 
 
-def _padding_note(padding: Padding) -> str:
+def _padding(
+    order: Order, signature: Signature, samples: Samples, sizes: RowSizes | None, device: Device
+) -> tuple[Padding | None, str]:
+    """The padding that the device may add or leave out; or else why it may not, if it had a use for that."""
+    skips = device.name == "cpu" and order.precisions != ("fp32",)
+    if not (sizes and has_tokens(signature) and (device.pads_lengths or skips)):
+        return None, ""
+    if not order.recipe.optimize:
+        return None, "optimization is off"
+    try:
+        ranges = order.recipe.shapes
+        return find_padding(order.model, signature, samples, sizes, ranges, added=device.pads_lengths), ""
+    except Reached as reason:
+        return None, str(reason)
+
+
+def _batching_note(plan: RunPlan, unpadded: str) -> str:
+    note, sizes = "on: rows are independent", plan.row_sizes
+    if sizes and sizes.exact:
+        note += " at the samples' sizes, and other sizes run alone"
+    if padding := plan.added_padding:
+        return f"{note}; lengths up to {padding.longest} share batches, padded under {padding.mask!r}"
+    return f"{note}; lengths are not mixed: {unpadded}" if unpadded else note
+
+
+def _skipping_note(padding: Padding) -> str:
     return (
         f"in rows of up to {padding.longest} places, the padding that {padding.mask!r} marks is skipped, "
         "since it changes no answer; the speed-up here leaves that gain out"
@@ -108,12 +139,13 @@ def _try_out(
     signature: Signature,
     samples: Samples,
     obstacle: str | None,
+    unpadded: str,
     device: Device,
     folder: Path,
 ) -> Build:
     """Does here what the server will do, so that a crash costs this process and not that one."""
     samples = replace(samples, feeds=[as_declared(feeds, signature.inputs) for feeds in samples.feeds[:8]])
-    warm_up, limit, slice_size = None, 1, None
+    warm_up, limit, slice_size, plan = None, 1, None, graph.plan
     with contextlib.closing(device.load(graph)) as predictor:
         try:
             for feeds in samples.feeds[:1]:
@@ -125,6 +157,11 @@ def _try_out(
                 raise
         if not obstacle and not (warm_up and rows_hold(predictor, samples, report.tolerance)):
             obstacle = f"in {report.precision}, rows were not shown to be independent"
+        if (padding := plan.added_padding) and (
+            obstacle or not padding_holds(predictor, samples, padding, report.tolerance)
+        ):
+            plan = plan.model_copy(update={"padding": None})
+            unpadded = f"in {report.precision}, padding changed an answer"
         if not obstacle:
             wall, spent = time.perf_counter(), time.process_time()
             predictor.run_batch(samples.feeds[:1] * _FEWEST_ROWS)
@@ -139,14 +176,16 @@ def _try_out(
                 slice_size = max(int(_BATCHES_A_SLICE * fitting), limit) * row_size
     return Build(
         report=report,
-        plan=graph.plan,
+        plan=plan,
         device=device.name,
         signature=signature,
         graph=graph.path.relative_to(folder).as_posix() if graph.path.is_relative_to(folder) else None,
         cache=graph.cache.relative_to(folder).as_posix() if graph.cache else None,
         batch_limit=limit,
         slice_size=slice_size,
-        batching=f"off: {obstacle}" if obstacle else "on: rows are independent",
+        batching=f"off: {obstacle}"
+        if obstacle
+        else _batching_note(plan, unpadded if device.pads_lengths else ""),
         warm_up=warm_up,
     )
 

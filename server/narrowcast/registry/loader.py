@@ -196,11 +196,10 @@ class Loader:
             pool.batch_limit,
             pool.device.batch_bytes,
             build.slice_size,
+            build.plan.added_padding,
         )
         queue = Queue(list(pool.predictors), limits, metrics)
-        binder = Binder(
-            build.signature, build.plan.shapes, slot.version.manifest.options, pool.batch_limit > 1
-        )
+        binder = Binder(build.signature, build.plan, slot.version.manifest.options, pool.batch_limit > 1)
         backing = None if slot.precision == "fp32" else self._backing(slot, pool)
         variant = Variant(
             report.chosen, binder, queue, pool.scheduler, settings.max_message_size, backing, self._tracer

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from narrowcast.engines.base import Device, Graph, Predictor
 from narrowcast.engines.devices import open_device
+from narrowcast.engines.padded import Padded
 from narrowcast.memory import return_free_memory
 from narrowcast.registry.build import Build, Outcome, read_warm_up
 from narrowcast.registry.records import Bundle
@@ -57,6 +58,8 @@ class Pools:
             limit = max(min(limit, options.max_batch_size), 1)
 
         predictors = device.load_pool(graph, options.predictors)
+        if padding := build.plan.added_padding:
+            predictors = [Padded(predictor, padding) for predictor in predictors]
         try:
             if build.warm_up is not None:
                 feeds = read_warm_up(build, folder)

@@ -1,13 +1,14 @@
 """Checks a request against a signature, so that no engine sees a tensor that it might mishandle."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.engines.base import RunPlan
 from narrowcast.errors import InvalidInput
 from narrowcast.serving.options import ServingOptions
-from narrowcast.tensors import Array, ShapeRange, Signature, Tensors, TensorSpec
+from narrowcast.tensors import Array, Signature, Tensors, TensorSpec
 from narrowcast_client.codec import DTYPES, CodecError, datatype_of
 
 # Exporters write these for any free size, so they do not tie two axes together.
@@ -51,14 +52,12 @@ def as_declared(tensors: Tensors, specs: tuple[TensorSpec, ...]) -> Tensors:
 class Binder:
     """Thread-safe. Every InvalidInput names the tensor and what was expected."""
 
-    def __init__(
-        self, signature: Signature, ranges: Mapping[str, ShapeRange], options: ServingOptions, batched: bool
-    ) -> None:
+    def __init__(self, signature: Signature, plan: RunPlan, options: ServingOptions, batched: bool) -> None:
         self.signature = outer_signature(signature, options)
         self._inputs = {spec.name: spec for spec in self.signature.inputs}
         self._outputs = [spec.name for spec in signature.outputs]
         self._strings = [spec.name for spec in signature.inputs if spec.datatype == "BYTES"]
-        self._ranges = ranges
+        self._ranges, self._row_sizes = plan.shapes, plan.row_sizes
         self._reshapes = options.reshapes
         self._max_rows = options.max_batch_size
         self._batched = batched
@@ -98,10 +97,7 @@ class Binder:
             if name in feeds:
                 layout = layout._replace(size=layout.size + sum(map(len, feeds[name].flat)))
                 feeds[name] = as_text(name, feeds[name])
-        for name, reshape in self._reshapes.items():
-            if name in feeds:
-                feeds[name] = _reshaped(feeds[name], reshape.outer, reshape.inner)
-        return feeds, layout
+        return self._inner(feeds) if self._reshapes else feeds, layout
 
     def present(self, outputs: Tensors, wanted: Sequence[str]) -> Tensors:
         """The outputs that were asked for, in that order and in the shapes that clients expect."""
@@ -110,6 +106,14 @@ class Binder:
             if name in chosen:
                 chosen[name] = _reshaped(chosen[name], reshape.inner, reshape.outer)
         return chosen
+
+    def _inner(self, feeds: Tensors) -> Tensors:
+        """In the shapes that the model takes."""
+        return feeds | {
+            name: _reshaped(feeds[name], reshape.outer, reshape.inner)
+            for name, reshape in self._reshapes.items()
+            if name in feeds
+        }
 
     def _by_position(self, unnamed: list[tuple[str, Array]]) -> list[tuple[str, Array]]:
         if len(unnamed) > len(self._inputs):
@@ -160,6 +164,7 @@ class Binder:
         rows = max(lengths, default=rows or 1)
         # Independence was shown with the optional inputs left out.
         joinable = len(lengths) == 1 and rows > 0 and not any(self._inputs[name].optional for name in feeds)
+        joinable = joinable and (not self._row_sizes or self._row_sizes.cover(self._inner(feeds)))
         key = tuple(sorted((name, array.shape[1:]) for name, array in feeds.items())) if joinable else None
         return Layout(rows, sum(array.nbytes for array in feeds.values()), key)
 

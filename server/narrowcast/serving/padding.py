@@ -1,49 +1,92 @@
-"""Whether a model's answers depend on its padding. If they do not, it need not be computed.
+"""Whether a model's answers depend on its padding. If they do not, it may be added, or left out.
 
-An input is taken for a mask by its name, but only an experiment on the upload decides: rows are padded to
-other lengths, with other rows' tokens under the mask's zeros, and no output may move. An experiment cannot
-speak for an op that chooses by value, such as a maximum that padding wins only now and then.
+The graph must show it, and an experiment must then agree: rows are padded to other lengths, with other rows'
+tokens under the mask's zeros, and no output may move.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from narrowcast.engines.base import Padding, Predictor
+from narrowcast.engines.base import Padding, Predictor, RowSizes
+from narrowcast.engines.buckets import bucket
 from narrowcast.engines.ort import reference
+from narrowcast.engines.padded import Padded, cut_back, joined, padded_length
 from narrowcast.engines.unpadded import cut, fits, kept_span
-from narrowcast.errors import InvalidInput
-from narrowcast.graph.files import load_model
-from narrowcast.graph.walk import from_request, inlined
-from narrowcast.precision.compare import norm_ratio, relative_error, squares
+from narrowcast.errors import InvalidInput, NarrowcastError
+from narrowcast.graph.places import Reached, Row
+from narrowcast.graph.tokens import LENGTHS, TokenTracker
+from narrowcast.precision.compare import is_float, norm_ratio, relative_error, squares
 from narrowcast.precision.evidence import shuffled
+from narrowcast.precision.probe import Probe
 from narrowcast.precision.samples import Samples
-from narrowcast.tensors import Signature, Tensors
+from narrowcast.tensors import Array, ShapeRange, Signature, Tensors
 
 _ROWS = 12
 _SHORTEST = (1, 2, 3, 5)  # real tokens, in rows that are made by cutting samples short
-_LENGTHS = (128, 256, 512)  # tried beyond the samples' own, since a model may change its ways with length
+_LONGEST = 512  # or the samples' own length; a longer row fills a GPU by itself
 _ROUNDING, _ELEMENT_ROUNDING = 3e-5, 1e-3  # in each trial, and of each output element over all trials
-_CHOOSING = frozenset(
-    """ArgMax ArgMin Compress GlobalMaxPool Hardmax If Loop MaxPool NonZero ReduceMax ReduceMin Scan TopK
-    Unique""".split()  # noqa: SIM905
-)
+# Whether padding leads, and whether it trails; the most useful first.
+_ANY_END, _TRAILING = ((True, True), (False, True), (True, False)), ((False, True),)
 
 
-def find_padding(path: Path, signature: Signature, samples: Samples) -> Padding | None:
-    """For a model whose rows are independent."""
-    if not all("FP" in spec.datatype or spec.datatype == "BF16" for spec in signature.outputs):
-        return None  # a label or an index may stay the same by chance
-    rows = [{name: array[:1] for name, array in feeds.items()} for feeds in shuffled(samples)[:_ROWS]]
-    for guess in _guesses(signature, rows):
-        if not _chooses_by_value(path, guess.mask):
-            with closing(reference(path)) as fp32:
-                if found := _Experiment(fp32, rows, guess).run():
-                    return found
-    return None
+def has_tokens(signature: Signature) -> bool:
+    return bool(_sequences(signature))
+
+
+def find_padding(
+    path: Path,
+    signature: Signature,
+    samples: Samples,
+    sizes: RowSizes,
+    ranges: Mapping[str, ShapeRange],
+    *,
+    added: bool,
+) -> Padding:
+    """For a model whose rows are independent at `sizes`. Raises Reached with the reason."""
+    inputs = _sequences(signature)
+    if other := next((name for name, axis in sizes.axes if axis != 1), None):
+        raise Reached(f"input {other!r} has a free size other than its rows and its length")
+    rows = _rows(samples, inputs)
+    masks = [name for name in inputs if rows and all(_is_mask(row, name) for row in rows)]
+    if not masks:
+        raise Reached("no input is a mask of zeros and ones over the tokens of every sample")
+    longest = max(_LONGEST, bucket(max(row[masks[0]].shape[1] for row in rows)))
+    longest = min([longest, *(ranges[name].max[1] for name in inputs if name in ranges)])
+    guesses = [Padding(mask=mask, inputs=inputs, longest=longest, added=added) for mask in masks]
+    try:
+        padding = _shown(path, rows[0], guesses)
+        if sizes.exact or not {(size,) * len(inputs) for size in (1, 2)} <= set(sizes.shown):
+            raise Reached("rows were not shown to be independent at every length")
+        with closing(reference(path)) as fp32:
+            return _Experiment(fp32, rows, padding).run()
+    except Reached:
+        raise
+    except Exception as error:  # whatever went wrong, the model still serves without padding
+        cause = error if isinstance(error, NarrowcastError) else type(error).__name__
+        raise Reached(f"a trial at another length failed: {cause}") from None
+
+
+def padding_holds(predictor: Predictor, samples: Samples, padding: Padding, tolerance: float) -> bool:
+    """Whether a loaded variant gives rows of several lengths the same results together as alone."""
+    rows = [_real_part(row, padding) for row in _rows(samples, padding.inputs)[: len(_SHORTEST)]]
+    rows = [
+        cut(row, padding, 0, most)
+        for row, most in zip(rows, (padding.longest, *_SHORTEST[:0:-1]), strict=False)
+    ]
+    rows = [row for row in rows if padded_length(row, padding)]
+    try:
+        alone, together = [*map(predictor.run, rows)], Padded(predictor, padding).run_each(rows)
+    except NarrowcastError:
+        return False
+    return all(
+        relative_error(expected, answer[name]) <= tolerance
+        for outputs, answer in zip(alone, together, strict=True)
+        for name, expected in outputs.items()
+    )
 
 
 def without_padding(samples: Samples, padding: Padding) -> Samples:
@@ -55,76 +98,110 @@ def without_padding(samples: Samples, padding: Padding) -> Samples:
     return replace(samples, as_run=unpadded)
 
 
-def _guesses(signature: Signature, rows: list[Tensors]) -> Iterator[Padding]:
-    sequences = [s for s in signature.inputs if s.shape and s.shape[1:] and not isinstance(s.shape[1], int)]
-    for spec in sequences:
-        masks = [row[spec.name] for row in rows]
-        if "mask" in spec.name.lower() and all(
-            mask.ndim == 2 and np.isin(mask, (0, 1)).all() and mask.any() for mask in masks
-        ):
-            inputs = tuple(
-                other.name
-                for other in sequences
-                if all(row[other.name].shape[:2] == row[spec.name].shape for row in rows)
-                and len({row[other.name].shape[2:] for row in rows}) == 1
-            )
-            longest = max(mask.shape[1] for mask in masks)
-            yield Padding(mask=spec.name, inputs=inputs, longest=longest, leading=False, trailing=False)
+def _sequences(signature: Signature) -> tuple[str, ...]:
+    return tuple(
+        s.name for s in signature.inputs if s.shape and s.shape[1:] and not isinstance(s.shape[1], int)
+    )
 
 
-def _chooses_by_value(path: Path, mask: str) -> bool:
-    model = inlined(load_model(path))
-    held = from_request(model, [value for value in model.graph.inputs if value.name != mask])
-    return any(n.op_type in _CHOOSING and not held.isdisjoint(n.inputs) for n in model.graph.all_nodes())
+def _rows(samples: Samples, inputs: tuple[str, ...]) -> list[Tensors]:
+    agreeing = [feeds for feeds in shuffled(samples) if len({feeds[name].shape[1] for name in inputs}) == 1]
+    return [{name: array[:1] for name, array in feeds.items()} for feeds in agreeing[:_ROWS]]
+
+
+def _is_mask(row: Tensors, name: str) -> bool:
+    return bool(row[name].ndim == 2 and np.isin(row[name], (0, 1)).all() and row[name].any())
+
+
+def _real_part(row: Tensors, padding: Padding) -> Tensors:
+    return row | {name: row[name][:, row[padding.mask][0] == 1] for name in padding.inputs}
+
+
+def _shown(path: Path, row: Tensors, guesses: list[Padding]) -> Padding:
+    """The first guess that the graph bears out, with the most padding that it allows."""
+    reasons = []
+    with closing(Probe(path)) as probe:
+        for guess in guesses:
+            token = cut(_real_part(row, guess), guess, 0, 1)
+            seen = probe.watch(joined([token], guess, length) for length in LENGTHS)
+            for padding in _forms(guess):
+                kinds = Row(padding.leading, padding.trailing, padding.holes)
+                tracker = TokenTracker(probe.facts, seen.shapes, seen.arrays, kinds, padding.longest)
+                try:
+                    outputs = tracker.check(padding.mask)
+                    if outputs and not padding.added:
+                        raise Reached(f"output {next(iter(outputs))!r} has a value for every token")
+                    return padding.model_copy(update={"outputs": outputs, "longest": tracker.longest})
+                except Reached as reason:
+                    if not padding.leading and not padding.holes:
+                        reasons.append(reason)
+    raise reasons[0]
+
+
+def _forms(guess: Padding) -> Iterator[Padding]:
+    for holes in (True, False):
+        for leading, trailing in _TRAILING if guess.added else _ANY_END:
+            yield guess.model_copy(update={"leading": leading, "trailing": trailing, "holes": holes})
 
 
 class _Experiment:
-    def __init__(self, fp32: Predictor, rows: list[Tensors], guess: Padding) -> None:
-        self._fp32, self._guess = fp32, guess
+    def __init__(self, fp32: Predictor, rows: list[Tensors], padding: Padding) -> None:
+        self._fp32, self._padding = fp32, padding
         self._rng = np.random.default_rng(0)
-        self._tokens = {name: np.concatenate([row[name] for row in rows], axis=1) for name in guess.inputs}
-        first = int(rows[0][guess.mask].argmax())
-        self._rows = [*rows, *(cut(rows[0], guess, first, first + length) for length in _SHORTEST)]
+        rows = [_real_part(row, padding) for row in rows]
+        self._tokens = {name: np.concatenate([row[name] for row in rows], axis=1) for name in padding.inputs}
+        self._rows = [*(cut(rows[0], padding, 0, length) for length in _SHORTEST), *rows]
 
-    def run(self) -> Padding | None:
-        trials = [(row, 1 + 2 * place) for place, row in enumerate(self._rows)]
-        ends = {
-            end: self._holds(self._guess.model_copy(update={end: True}), trials)
-            for end in ("leading", "trailing")
-        }
-        if not any(ends.values()):
-            return None
-        padding, row = self._guess.model_copy(update=ends), self._rows[0]
-        for length in (length for length in _LENGTHS if length > padding.longest):
-            # Two short trials beside it give each element a scale.
-            if not self._holds(padding, [(row, length - row[padding.mask].shape[1]), *trials[1:3]]):
-                break
-            padding = padding.model_copy(update={"longest": length})
-        return padding
-
-    def _holds(self, padding: Padding, trials: list[tuple[Tensors, int]]) -> bool:
-        """Whether each row gives one answer with no padding, and with its own and that many more places."""
+    def run(self) -> Padding:
+        """Raises Reached."""
+        longest = self._longest()
+        trials = [(self._rows[0], longest - 1)]
+        for place, row in enumerate(self._rows):
+            row = cut(row, self._padding, 0, longest - 1)
+            trials.append((row, min(1 + 2 * place, longest - row[self._padding.mask].shape[1])))
         sums: Tensors = {}
         for row, more in trials:
-            try:
-                bare = self._fp32.run(cut(row, padding, *kept_span(row[padding.mask][0], padding)))
-                padded = self._fp32.run(self._padded(row, padding, more))
-            except InvalidInput:
-                return False
-            for name, expected in padded.items():
-                if not relative_error(expected, bare[name]) <= _ROUNDING:
-                    return False
-                both = np.stack(squares(expected, bare[name]))
-                if sums.setdefault(name, np.zeros_like(both)).shape != both.shape:
-                    return False
-                sums[name] += both
-        return all((norm_ratio(*both) <= _ELEMENT_ROUNDING).all() for both in sums.values())
+            for name, (bare, padded) in self._both(row, more).items():
+                if not relative_error(bare, padded) <= _ROUNDING:
+                    raise _moved(name)
+                if is_float(bare):
+                    # Summed over the tokens, so that rows of all lengths give each element its scale.
+                    both = np.stack(
+                        [part.sum(self._padding.outputs.get(name, ())) for part in squares(bare, padded)]
+                    )
+                    sums[name] = sums.get(name, 0) + both
+        for name, both in sums.items():
+            if not (norm_ratio(*both) <= _ELEMENT_ROUNDING).all():
+                raise _moved(name)
+        return self._padding.model_copy(update={"longest": longest})
 
-    def _padded(self, row: Tensors, padding: Padding, more: int) -> Tensors:
+    def _longest(self) -> int:
+        """A table of positions may end sooner than the graph's slices show."""
+        works, fails, length = LENGTHS[-1], self._padding.longest + 1, self._padding.longest
+        while works + 1 < fails:
+            try:
+                self._fp32.run(joined(self._rows[:1], self._padding, length))
+                works = length
+            except InvalidInput:
+                fails = length
+            length = (works + fails) // 2
+        return fails - 1
+
+    def _both(self, row: Tensors, more: int) -> dict[str, tuple[Array, Array]]:
+        """The row's outputs by itself, and with that many more places."""
+        padding, length = self._padding, row[self._padding.mask].shape[1]
         before = more // 2 if padding.leading and padding.trailing else more * padding.leading
-        places, padded = self._rng.integers(self._tokens[padding.mask].shape[1], size=more), dict(row)
+        places, longer = self._rng.integers(self._tokens[padding.mask].shape[1], size=more), dict(row)
         for name in padding.inputs:
             filler = self._tokens[name][:, places]
             filler = np.zeros_like(filler) if name == padding.mask else filler
-            padded[name] = np.concatenate([filler[:, :before], row[name], filler[:, before:]], axis=1)
-        return padded
+            longer[name] = np.concatenate([filler[:, :before], row[name], filler[:, before:]], axis=1)
+        bare, padded = self._fp32.run(row), self._fp32.run(longer)
+        return {
+            name: (bare[name], cut_back(array, padding.outputs.get(name, ()), 0, 1, length))
+            for name, array in padded.items()
+        }
+
+
+def _moved(output: str) -> Reached:
+    return Reached(f"output {output!r} changed with the padding in a trial")

@@ -5,11 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from narrowcast.engines.base import Predictor
+from narrowcast.engines.base import Padding, Predictor
+from narrowcast.engines.padded import padded_length
 from narrowcast.errors import Exhausted, NarrowcastError
 from narrowcast.metrics import VariantMetrics
 from narrowcast.serving.binding import Layout
+from narrowcast.serving.lengths import Text, fullest_batch
 from narrowcast.tensors import Tensors
+
+_BATCHES_IN_VIEW = 4  # how far down the queue a batch looks for texts of similar lengths
 
 
 class Retired(Exception):
@@ -21,6 +25,7 @@ class Work(ABC):
 
     feeds: Tensors
     layout: Layout
+    text: Text | None = None  # where its queue may pad it
     rank: float = float("inf")  # lower goes first
     counted = True  # false for the server's own checks, which stay out of the traffic's metrics
     queued = started = ended = 0.0
@@ -46,6 +51,7 @@ class QueueLimits:
     batch_rows: int
     batch_size: int
     slice_size: int | None
+    padding: Padding | None = None  # with which requests of different lengths may share a batch
 
 
 class Queue:
@@ -67,6 +73,13 @@ class Queue:
     def running(self) -> int:
         return len(self.predictors) - len(self.idle)
 
+    def as_text(self, work: Work) -> Text | None:
+        """Needs no lock."""
+        padding, (rows, size, key) = self.limits.padding, work.layout
+        if padding and key is not None and (length := padded_length(work.feeds, padding)):
+            return Text(rows, work.feeds[padding.mask].size, length, size)
+        return None
+
     def push(self, work: Work) -> None:
         if self.on_drained:
             raise Retired
@@ -84,31 +97,48 @@ class Queue:
 
     def take(self, now: float, dropped: Dropped) -> list[Work]:
         """The first live request, however large, and those behind it that can join it."""
-        batch: list[Work] = []
-        left: list[Work] = []
-        key, rows, size = None, 0, 0
-        for position, work in enumerate(self.waiting):
-            layout = work.layout
-            if batch:
-                if key is None or rows >= self.limits.batch_rows:
-                    left += self.waiting[position:]
-                    break
-                if (
-                    layout.batch_key != key
-                    or rows + layout.rows > self.limits.batch_rows
-                    or size + layout.size > self.limits.batch_size
-                ):
-                    left.append(work)
-                    continue
-            self._size -= layout.size
-            self.metrics.queue_depth -= 1
+        waiting = self.waiting
+        while waiting and (error := waiting[0].obstacle(now)):
+            dropped.append((self._pop(0), error))
+        if len(waiting) < 2:
+            return [self._pop(0)] if waiting else []
+        chosen = self._similar() if waiting[0].text else self._alike()
+        first, *others = [self._pop(position) for position in reversed(chosen)][::-1]
+        batch = [first]
+        for work in others:
             if error := work.obstacle(now):
                 dropped.append((work, error))
             else:
                 batch.append(work)
-                key, rows, size = layout.batch_key, rows + layout.rows, size + layout.size
-        self.waiting = left
         return batch
+
+    def _pop(self, position: int) -> Work:
+        work = self.waiting.pop(position)
+        self._size -= work.layout.size
+        self.metrics.queue_depth -= 1
+        return work
+
+    def _alike(self) -> list[int]:
+        """The positions of the first request, and of those with its shapes."""
+        chosen, (rows, size, key), limits = [0], self.waiting[0].layout, self.limits
+        for position in range(1, len(self.waiting) if key is not None else 0):
+            if rows >= limits.batch_rows:
+                break
+            work = self.waiting[position]
+            more_rows, more_size, other = work.layout
+            fits = rows + more_rows <= limits.batch_rows and size + more_size <= limits.batch_size
+            if other == key and fits and not work.text:
+                chosen.append(position)
+                rows, size = rows + more_rows, size + more_size
+        return chosen
+
+    def _similar(self) -> list[int]:
+        """The positions of the first request, and of texts that are worth padding to one length with it."""
+        in_view = self.waiting[: _BATCHES_IN_VIEW * self.limits.batch_rows]
+        texts = {position: work.text for position, work in enumerate(in_view) if work.text}
+        positions = list(texts)
+        chosen = fullest_batch(list(texts.values()), self.limits.batch_rows, self.limits.batch_size)
+        return [positions[index] for index in chosen]
 
     def purge(self, now: float, dropped: Dropped) -> None:
         """Frees the places of expired and cancelled requests."""

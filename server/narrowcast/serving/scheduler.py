@@ -56,6 +56,7 @@ class Scheduler:
     def submit(self, queue: Queue, work: Work, start: Start = Start.WORKER) -> None:
         """Raises Exhausted or Retired."""
         dropped: Dropped = []
+        work.text = queue.as_text(work)
         work.queued = now = time.monotonic()
         with self._lock:
             queue.push(work)
@@ -177,7 +178,8 @@ class Scheduler:
                 answers = [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)]
             else:
                 PREEMPTION.crowded_at = started
-                rows, answers = _run_joined(batch.predictor, works)
+                rows = sum([work.layout.rows for work in works])
+                answers = batch.predictor.run_each([work.feeds for work in works])
         except Exception as error:
             if isinstance(error, DeviceLost):
                 self._lost = str(error)
@@ -227,18 +229,6 @@ def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tens
         for start in range(0, rows, step)
     ]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _run_joined(predictor: Predictor, works: list[Work]) -> tuple[int, list[Tensors]]:
-    joined = predictor.run_batch([work.feeds for work in works])
-    answers, start = [], 0
-    for work in works:
-        end = start + work.layout.rows
-        answers.append({name: array[start:end] for name, array in joined.items()})
-        start = end
-    if any(len(array) != start for array in joined.values()):
-        raise NarrowcastError("the outputs do not have a row for each row of the inputs")
-    return start, answers
 
 
 def _fail(dropped: Dropped) -> None:

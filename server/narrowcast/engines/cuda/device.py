@@ -38,6 +38,7 @@ class CudaDevice(Device):
 
     batch_bytes = 64 << 20
     partitions = True
+    pads_lengths = True
 
     def __init__(self, name: str, gpus: Sequence[Gpu], memory: int | None = None) -> None:
         self.name = name
