@@ -12,9 +12,9 @@ COPY server server
 FROM source AS install-cpu
 RUN /opt/narrowcast/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-# CUDA and cuDNN come as wheels, and the host's container toolkit supplies the driver.
+# CUDA, cuDNN and TensorRT come as wheels, and the host's container toolkit supplies the driver.
 FROM source AS install-cuda
-RUN /opt/narrowcast/bin/pip install --no-cache-dir --constraint constraints.txt ".[cuda]"
+RUN /opt/narrowcast/bin/pip install --no-cache-dir --constraint constraints.txt ".[cuda,tensorrt]"
 
 FROM ${BASE} AS runtime
 RUN install -d -o 10001 -g 10001 /var/lib/narrowcast

@@ -148,7 +148,8 @@ async def upload(
     """Uploads an ONNX file with its external data, and returns once the new version serves.
 
     `samples` is an .npz, a folder of them, a dict of arrays with rows on axis 0, or a list of such dicts.
-    The other options are tolerance, black_list, white_list, keep_fp32, keep_io_types, optimize and shapes.
+    The other options are tolerance, black_list, white_list, keep_fp32, keep_io_types, optimize, shapes and
+    engine.
     """
     recipe["precision"] = precision
     return await send_model(self._servers, name, path, samples, recipe, progress or (lambda _: None), timeout)

@@ -14,14 +14,12 @@ from narrowcast.engines.cuda.device import CudaDevice
 from narrowcast.engines.cuda.driver import Gpu
 from narrowcast.engines.cuda.kernels import has_kernel
 from narrowcast.engines.cuda.sessions import Sessions
-from narrowcast.engines.cuda.tensorrt import require_profile
 from narrowcast.engines.devices import open_device
 from narrowcast.engines.guarded import guarded
 from narrowcast.engines.ort import reference
 from narrowcast.engines.staging import stage
 from narrowcast.errors import Refused
 from narrowcast.precision.offline import convert
-from narrowcast.tensors import ShapeRange
 from narrowcast_client import ClientError
 from tests.engines.helpers import device_or_skip, loaded, model_of, normal
 from tests.harness import Server, narrowcast
@@ -206,21 +204,6 @@ def test_tf32_is_on_only_when_asked_for(precision, tmp_path):
         Graph(tmp_path, RunPlan(engine="onnxruntime", precision=precision)), 0
     ).providers()
     assert options["use_tf32"] == str(int(precision == "tf32"))
-
-
-def test_tensorrt_takes_its_profile_from_the_shape_range(tmp_path):
-    model = model_of("(float[n, 3] x) => (float[n, 3] y) { y = Relu(x) }")
-    with pytest.raises(Refused, match="--shape x="):
-        require_profile(model, RunPlan(engine="tensorrt"))
-    plan = RunPlan(engine="tensorrt", shapes={"x": ShapeRange(min=(1, 3), opt=(2, 3), max=(8, 3))})
-    require_profile(model, plan)
-    (_, options), _ = Sessions(Graph(tmp_path, plan, tmp_path / "cache"), 0).providers()
-    assert [options[f"trt_profile_{end}_shapes"] for end in ("min", "opt", "max")] == [
-        "x:1x3",
-        "x:2x3",
-        "x:8x3",
-    ]
-    assert options["trt_engine_cache_path"] == str(tmp_path / "cache")
 
 
 def test_gpu_names_the_nodes_that_ran_on_the_cpu(tmp_path):

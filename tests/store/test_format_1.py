@@ -37,3 +37,15 @@ def test_it_serves_with_its_promotion(tmp_path):
         assert server.metric("requests_total", version=1, precision="fp16", code="OK") == 1
         np.testing.assert_array_equal(server.client.infer("scale", {"x": x}, version=2)["y"], 2 * x)
         assert server.metric("requests_total", version=2, precision="fp32", code="OK") == 1
+
+
+def test_a_manifest_is_written_as_it_was_whatever_its_engine(connect, tmp_path):
+    store = connect(str(shutil.copytree(FIXTURE, tmp_path / "store")))
+    plain = store.manifest("scale", 1)
+    pinned = plain.model_copy(update={"recipe": plain.recipe.model_copy(update={"engine": "openvino"})})
+    for manifest in (plain, pinned):
+        version = store.add_version("scale", manifest)
+        assert store.manifest("scale", version) == manifest
+        written = tmp_path / "store/versions/scale" / str(version)
+        assert written.read_bytes() == (FIXTURE / "versions/scale/1").read_bytes()
+    assert keys(store, "recipes") == {"recipes/scale/4"}

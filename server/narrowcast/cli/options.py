@@ -71,6 +71,9 @@ def recipe(
         list[str] | None,
         Option("--shape", metavar="NAME=MIN:OPT:MAX", help="An input's range: x=1x8:4x8:16x8."),
     ] = None,
+    engine: Annotated[
+        str | None, Option(metavar="NAME", help="The only engine to try: onnxruntime, openvino, tensorrt...")
+    ] = None,
 ) -> "Recipe":
     given = dict(locals())
     from narrowcast.precision.recipe import Recipe

@@ -55,6 +55,8 @@ class RunPlan(Record):
     replay_obstacle: str = ""  # why a recorded run could not stand for another of the same shapes
     padding: Padding | None = None
     row_sizes: RowSizes | None = None  # at any other sizes, a request gets no rows but its own
+    independent_rows: bool = False  # at some sizes, at least: so at all, if only axis 0 is free
+    profile: dict[str, ShapeRange] = {}  # noqa: RUF012 (the shapes that TensorRT's engine is built for)
 
     @property
     def added_padding(self) -> Padding | None:
@@ -164,6 +166,10 @@ class Device(ABC):
     def native(self, precision: str) -> bool:
         """Whether the hardware computes in `precision`, so that it is worth a try for `auto`."""
         return True
+
+    def missing_engines(self) -> dict[str, str]:
+        """Engines that it would offer if they were installed, each with how to get it."""
+        return {}
 
     def checks_indices(self, engine: str) -> bool:
         """Whether `engine` raises on an index out of range. If not, the graph gets guards."""

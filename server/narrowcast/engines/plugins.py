@@ -91,6 +91,9 @@ class _Plugin(Device):
     def native(self, precision: str) -> bool:
         return self.inner.native(precision)
 
+    def missing_engines(self) -> dict[str, str]:
+        return self.inner.missing_engines()
+
     def checks_indices(self, engine: str) -> bool:
         return self.inner.checks_indices(engine)
 

@@ -9,6 +9,7 @@ from narrowcast.engines.base import Device, Execution, Graph, Predictor
 from narrowcast.engines.staging import stage
 from narrowcast.errors import InvalidInput, Refused
 from narrowcast.graph.files import weight_bytes
+from narrowcast.precision.engine_choice import allows, engines_for
 from narrowcast.precision.evidence import Row, gather
 from narrowcast.precision.lab import judge
 from narrowcast.precision.recipe import TOLERANCES, Recipe
@@ -25,7 +26,7 @@ def load_fp32(
 ) -> tuple[Graph, Predictor]:
     """On the first engine that takes it. The file is copied into `folder` only if it has to change."""
     refusals = []
-    for engine in device.engines("fp32"):
+    for engine in engines_for(device, "fp32", recipe):
         plan = plan_for(engine, "fp32", recipe)
         for untouched in (True, False) if device.takes_untouched(model, engine) else (False,):
             try:
@@ -47,7 +48,7 @@ def as_uploaded(
         rows = evidence.search if evidence.few else evidence.search + evidence.held_out
     except Refused as refusal:
         notes.append(f"not checked: {refusal}")
-    graph = Graph(path, plan_for(device.engines("fp32")[0], "fp32", recipe))
+    graph = Graph(path, plan_for(engines_for(device, "fp32", recipe)[0], "fp32", recipe))
     verdict, execution = Verdict(), Execution()
     if device.present:
         graph, predictor = load_fp32(path, model, recipe, device, folder)
@@ -58,6 +59,8 @@ def as_uploaded(
                 raise Refused(f"the samples run on the CPU, but not on {device.name}: {error}") from None
             if device.name != "cpu":
                 execution = predictor.execution()
+    if not allows(recipe, graph.plan.engine):
+        notes.append(f"the upload itself runs on {graph.plan.engine}, since {recipe.engine} cannot serve it")
     tolerance = TOLERANCES["fp32"]
     if not verdict.holds(tolerance):
         notes.append(f"a second run, on {device.name}, differs from the CPU's: {verdict.describe(tolerance)}")

@@ -1,7 +1,11 @@
 """Finds the fastest candidate that holds the tolerance."""
 
+from collections.abc import Sequence
+
+from narrowcast.engines.cpu import CpuDevice
 from narrowcast.errors import Exhausted, InvalidInput, Refused
 from narrowcast.precision.candidates import Candidate, HalfCandidate
+from narrowcast.precision.engine_choice import allows, engines_for
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.lineup import Lineup, native_engines, native_halves, nothing_to_lower
 from narrowcast.precision.repair import Fit, OverTolerance, fit
@@ -38,9 +42,22 @@ class Contest:
         elif precision in HALVES:
             self._half(HALVES[precision], named=True)
         else:
-            for engine in self._shop.device.engines(precision):
-                if self.best is None:
+            for engine in self._engines(precision):
+                if not self._decided():
                     self._enter(Candidate(self._shop, precision, engine))
+
+    def _engines(self, precision: str) -> Sequence[str]:
+        shop = self._shop
+        engines = engines_for(shop.device, precision, shop.recipe)
+        return engines if shop.device.present else engines[:1]  # an emulation is the same for all
+
+    def _native(self, precision: str) -> list[str]:
+        shop = self._shop
+        return [engine for engine in native_engines(shop.device, precision) if allows(shop.recipe, engine)]
+
+    def _decided(self) -> bool:
+        """Whether a named precision needs no more engines. The CPU's later ones only widen it again."""
+        return self.best is not None and isinstance(self._shop.device, CpuDevice)
 
     def _auto(self) -> None:
         device = self._shop.device
@@ -49,21 +66,24 @@ class Contest:
             return
         if device.present:
             self._bar = _OVER_UPLOAD
+            always_tf32 = set(self._native("tf32")) - set(self._native("fp32"))
             for candidate in self._lineup.other_fp32():
-                self._enter(candidate)
+                engine = candidate.plan.engine
+                if allows(self._shop.recipe, engine) and engine not in always_tf32:
+                    self._enter(candidate)
             self._bar = _STEP_DOWN * (self.speedup or 1)
-            for engine in native_engines(device, "tf32"):
+            for engine in self._native("tf32"):
                 self._enter(Candidate(self._shop, "tf32", engine))
         for half in native_halves(device):
-            self._half(half, named=False)
-        if device.present and native_engines(device, "int8"):
+            if self._native(half.precision):
+                self._half(half, named=False)
+        if device.present and self._native("int8"):
             self._bar = _STEP_DOWN * (self.speedup or 1)
             self._int8()
 
     def _half(self, half: Half, *, named: bool) -> None:
-        """A named precision takes the first engine that holds; `auto` times them all."""
         entered: list[HalfCandidate] = []
-        for engine in self._shop.device.engines(half.precision):
+        for engine in self._engines(half.precision):
             for candidate in self._lineup.half(half, engine):
                 entered.append(candidate)
                 placement = candidate.placement
@@ -77,7 +97,7 @@ class Contest:
                 over = any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:])
                 if over and candidate.repairable:
                     return
-            if named and self.best is not None:
+            if named and self._decided():
                 return
         if named and not self._checked:  # repair may find the nodes that no engine loads
             self._enter(next(one for one in entered if one.repairable), must_load=False)
@@ -93,6 +113,7 @@ class Contest:
         except Refused as refusal:
             self._refuse("int8", refusal)
             return False
+        candidates = [one for one in candidates if allows(self._shop.recipe, one.plan.engine)]
         refusals = len(self.refusals)
         # Repair only slows a candidate, so once the most promising is done, the others may need no try.
         promise = {candidate: self._promise(candidate) for candidate in candidates}
@@ -114,6 +135,11 @@ class Contest:
             found = fit(candidate, self._allowance(candidate, promise))
         except Refused as refusal:
             self._refuse(str(candidate), refusal)
+            return
+        except Exhausted as error:
+            if self.best is None:
+                raise
+            self.results.append(f"{candidate}: {error}")
             return
         speedup = promise if promise and not candidate.lifted else self._speedup(candidate, found.draft)
         if speedup is None:

@@ -42,8 +42,9 @@ def judge(run: Callable[[Tensors], Tensors], rows: Sequence[Row]) -> Verdict:
 class Lab:
     """Keeps only the last draft loaded, so that memory stays a small multiple of the weights."""
 
-    def __init__(self, device: Device, scratch: Path, pacer: Pacer) -> None:
+    def __init__(self, device: Device, scratch: Path, pacer: Pacer, independent_rows: bool) -> None:
         self._device, self._scratch, self._pacer = device, scratch, pacer
+        self._independent_rows = independent_rows
         self._loaded: _Loaded | None = None
 
     def measure(self, draft: Draft, rows: Sequence[Row]) -> Verdict:
@@ -108,7 +109,8 @@ class Lab:
                 save_model(draft.model, graph.path)
                 predictor = CpuDevice().load(graph)
             else:
-                graph = stage(draft.model, device, draft.plan, folder)
+                plan = draft.plan.model_copy(update={"independent_rows": self._independent_rows})
+                graph = stage(draft.model, device, plan, folder)
                 predictor = self._with_room(lambda: device.load(graph))
         except BaseException:
             shutil.rmtree(folder)

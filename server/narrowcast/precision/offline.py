@@ -14,6 +14,7 @@ from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import InvalidInput
 from narrowcast.graph.files import load_model, save_model
 from narrowcast.graph.signature import read_signature
+from narrowcast.precision.engine_choice import check_engine
 from narrowcast.precision.generate import generate_samples
 from narrowcast.precision.independence import batching_obstacle
 from narrowcast.precision.recipe import Recipe
@@ -35,8 +36,8 @@ def convert(
 ) -> Report:
     """Writes `output` whole or not at all. The report's `engine` is the one that the file was made for.
 
-    The options are a recipe's: tolerance, black_list, white_list, keep_fp32, keep_io_types, optimize and
-    shapes. `device` need not be present. Raises InvalidInput, which is a ValueError, for a wrong model,
+    The options are a recipe's: tolerance, black_list, white_list, keep_fp32, keep_io_types, optimize, shapes
+    and engine. `device` need not be present. Raises InvalidInput, which is a ValueError, for a wrong model,
     sample or option, and Refused with the measured error if the precision does not hold.
     """
     start = time.perf_counter()
@@ -47,11 +48,13 @@ def convert(
         )
     source, target = Path(model), Path(output)
     _check_target(source, target)
+    opened = open_device(device, offline=True)
+    check_engine(opened, recipe)
     loaded = load_model(source)
     carried = _as_carried(loaded)
     signature = read_signature(carried)
     feeds = _samples(carried, signature, samples, recipe)
-    chosen, moved = place(loaded, open_device(device, offline=True))
+    chosen, moved = place(loaded, opened)
     if isinstance(chosen, CpuDevice):
         chosen.saturates_int8 = True  # the file may travel to a CPU that does
     times_batches = chosen.present and not isinstance(chosen, CpuDevice)

@@ -26,6 +26,7 @@ class Recipe(Record):
     keep_io_types: bool = True
     optimize: bool = True
     shapes: dict[str, ShapeRange] = {}  # noqa: RUF012 (pydantic copies defaults)
+    engine: str | None = None  # the only one to try, in lower case
 
     @classmethod
     def parse(cls, **options: object) -> "Recipe":
@@ -44,6 +45,9 @@ class Recipe(Record):
             raise InvalidInput(f"{', '.join(both)} cannot be in both the black list and the white list")
         given["keep_fp32"] = sorted(set(_words(given, "keep_fp32")))
         given["shapes"] = _shapes(given)
+        if len(engines := {word.lower() for word in _words(given, "engine")}) > 1:
+            raise InvalidInput(f"engine takes one name, not {', '.join(sorted(engines))}")
+        given["engine"] = min(engines, default=None)
         try:
             recipe = cls(**given)
         except ValidationError as error:

@@ -16,6 +16,7 @@ from narrowcast.precision.as_uploaded import as_uploaded, load_fp32
 from narrowcast.precision.branches import conditions, unreached, with_switches_flipped
 from narrowcast.precision.contest import Contest
 from narrowcast.precision.cost import node_costs
+from narrowcast.precision.engine_choice import engines_for
 from narrowcast.precision.evidence import gather, shuffled
 from narrowcast.precision.lab import Lab
 from narrowcast.precision.observe import observe
@@ -83,8 +84,7 @@ def find_variant(
 def search(order: Order, folder: Path) -> Iterator[Found]:
     """`auto` and fp32 fall back on the upload as it is; other precisions raise Refused."""
     notes = []
-    if order.precision != "auto":
-        order.device.engines(order.precision)  # refuses before any work is done
+    engines_for(order.device, order.precision, order.recipe)  # refuses before any work is done
     if not order.recipe.keep_io_types and order.precision not in HALVES:
         notes.append("inputs and outputs keep their types: only fp16 and bf16 change them")
     with TemporaryDirectory(dir=folder, prefix=".trials-") as scratch:
@@ -157,7 +157,7 @@ def _set_up(order: Order, scratch: Path) -> Workshop:
         recipe=recipe,
         tolerance=recipe.tolerance_for(order.precision),
         device=order.device,
-        lab=Lab(order.device, scratch, pacer),
+        lab=Lab(order.device, scratch, pacer, order.independent_rows),
         scratch=scratch,
         progress=order.progress,
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from narrowcast.errors import Cancelled, Damaged, InvalidInput, NotFound, Refused
+from narrowcast.precision.engine_choice import check_engine
 from narrowcast.precision.recipe import Recipe
 from narrowcast.registry import rollout
 from narrowcast.registry.builder import Source
@@ -38,6 +39,7 @@ class Upload:
 def run_upload(catalog: Catalog, upload: Upload, watcher: Watcher) -> tuple[int, bool]:
     """Returns the version, once it serves, and whether it is new. A failure changes nothing."""
     check_name(upload.name)
+    check_engine(catalog.pools.device, upload.recipe)
     with catalog.store.workspace() as workspace:
         source = Source(*receive(upload.files, workspace, catalog.settings.max_upload_size), upload.recipe)
         return _Arrival(catalog, catalog.entry(upload.name), upload, source, watcher).run()

@@ -16,7 +16,7 @@ from narrowcast.engines.cuda.budget import Budget
 from narrowcast.engines.cuda.driver import Gpu, blaming_a_dead_gpu, tensorrt_version, trial_model
 from narrowcast.engines.cuda.kernels import FLOATS, has_kernel
 from narrowcast.engines.cuda.sessions import LOADING, Sessions
-from narrowcast.engines.cuda.tensorrt import TENSORRT, require_profile
+from narrowcast.engines.cuda.tensorrt import NOT_INSTALLED, TENSORRT, fit_profile, profiled
 from narrowcast.engines.guarded import guarded
 from narrowcast.engines.ort import ENGINE, SessionPredictor, runtime_version
 from narrowcast.engines.ort_binding import can_bind
@@ -63,11 +63,16 @@ class CudaDevice(Device):
     def engines(self, precision: str) -> Sequence[str]:
         if precision == "int8":
             if not self._tensorrt:
-                found = "it is not installed" if self.present else "it can be built only on the GPU itself"
-                raise Refused(f"int8 on CUDA needs TensorRT 10 (libnvinfer.so.10), and {found}")
+                cause = NOT_INSTALLED if self.present else "it can be built only on the GPU itself"
+                raise Refused(f"int8 on CUDA needs TensorRT, and {cause}")
             return (TENSORRT,)
-        # onnxruntime cannot turn TensorRT's TF32 off.
-        return (ENGINE, TENSORRT) if self._tensorrt and precision != "fp32" else (ENGINE,)
+        # onnxruntime cannot turn TensorRT's TF32 off, and TensorRT widens no type that the GPU lacks.
+        if precision == "fp32" or not self.native(precision) or self.missing_engines():
+            return (ENGINE,)
+        return (ENGINE, TENSORRT)
+
+    def missing_engines(self) -> dict[str, str]:
+        return {TENSORRT: NOT_INSTALLED} if self.present and not self._tensorrt else {}
 
     def native(self, precision: str) -> bool:
         if precision in ("bf16", "tf32"):
@@ -80,9 +85,7 @@ class CudaDevice(Device):
 
         if not self.native("bf16"):
             widen_bf16(model)
-        if plan.engine == TENSORRT:
-            require_profile(model, plan)
-        elif model.opset_imports.get("", 0) >= _MAX_POOL_REVISED:
+        if plan.engine != TENSORRT and model.opset_imports.get("", 0) >= _MAX_POOL_REVISED:
             replace_max_pools(model)
         return plan
 
@@ -92,7 +95,7 @@ class CudaDevice(Device):
         from narrowcast.engines.cuda.replayable import replay_obstacle
 
         if plan.engine == TENSORRT:
-            return plan
+            return fit_profile(model, plan)
         if not (obstacle := replay_obstacle(model)):
             carry_across(model)
         if plan.optimize:
@@ -115,7 +118,7 @@ class CudaDevice(Device):
                 share = len(range(index, count, len(self._gpus)))
                 pool += [undo.enter_context(closing(one)) for one in self._load_on(gpu, graph, share)]
             undo.pop_all()
-        return [guarded(predictor, graph.plan) for predictor in pool]
+        return [profiled(guarded(predictor, graph.plan), graph.plan) for predictor in pool]
 
     def prove(self) -> None:
         """Runs a kernel on each GPU: libraries that load can still be wrong for the hardware."""

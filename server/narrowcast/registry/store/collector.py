@@ -69,6 +69,7 @@ class Collector:
                 log.warning("%s is damaged, so no files are freed until it is deleted", unreadable[0])
             else:
                 garbage += self._unreferenced(sources, held)
+            garbage += self._lone_options(unlisted)
             # Records go before the files that they name, so a kill leaves none dangling.
             for key in unlisted:
                 lock.check()
@@ -125,6 +126,13 @@ class Collector:
             elif entry.size:
                 unlisted.append(entry.key)
         return sources, unlisted, sorted(missing)
+
+    def _lone_options(self, unlisted: list[str]) -> list[str]:
+        """The later options of versions that are gone, which an older release may have deleted."""
+        if not (keys := {entry.key for entry in self._backend.list("recipes")}):
+            return []
+        manifests = {entry.key for entry in self._backend.list("versions") if entry.size} - {*unlisted}
+        return sorted(keys - {layout.later_options_key(key) for key in manifests})
 
     def _unreferenced(self, sources: set[str], held: set[str]) -> list[str]:
         needed = held | {digest for source in sources for digest in source.split("-")}

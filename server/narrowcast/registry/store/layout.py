@@ -3,6 +3,7 @@
     narrowcast-store.json     the format version
     routing/NAME              a Routing
     versions/NAME/NUMBER      a Manifest; empty once deleted, so that the number stays taken
+    recipes/NAME/NUMBER       the recipe's options that a Manifest has no place for; absent if none is set
     derived/SOURCE/KEY        a line of bundle digests, then the caller's bytes
     blobs/DIGEST/PATH         the files of a bundle
     holds/WORKSPACE/DIGEST    empty; keeps a bundle for as long as locks/WORKSPACE is held
@@ -22,7 +23,7 @@ from pydantic import ValidationError
 
 from narrowcast.errors import Damaged, InvalidInput
 from narrowcast.records import Record
-from narrowcast.registry.records import Bundle
+from narrowcast.registry.records import Bundle, Manifest
 from narrowcast.registry.store.backend import Backend
 
 FORMAT = 1
@@ -30,6 +31,8 @@ MARKER = "narrowcast-store.json"
 # Held to add a reference to a bundle, and to collect: so collection sees every reference.
 REFERENCES_LOCK = "locks/references"
 WORKSPACE_PREFIX = "work-"
+# Release 0.1.0 cannot read a manifest that has these, and would then free nothing in the whole store.
+_LATER_OPTIONS = {"engine"}
 
 R = TypeVar("R", bound=Record)
 
@@ -84,6 +87,10 @@ def manifest_key(name: str, version: int) -> str:
     return f"versions/{check_name(name)}/{version}"
 
 
+def later_options_key(manifest_key: str) -> str:
+    return f"recipes/{manifest_key.removeprefix('versions/')}"
+
+
 def derived_key(source: str, key: str) -> str:
     return f"derived/{source}/{sha256(key.encode())}"
 
@@ -110,6 +117,19 @@ def read_record(kind: type[R], key: str, data: bytes) -> R:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise Damaged(f"this release cannot read the stored record {key}: {field}: {first['msg']}") from error
+
+
+def write_manifest(manifest: Manifest) -> tuple[bytes, bytes | None]:
+    """The manifest's record, and that of its later options if any is set."""
+    later = manifest.recipe.model_dump(mode="json", include=_LATER_OPTIONS, exclude_defaults=True)
+    body = manifest.model_dump_json(exclude={"recipe": _LATER_OPTIONS})
+    return seal(body.encode()), seal(json.dumps(later).encode()) if later else None
+
+
+def with_later_options(manifest: Manifest, key: str, data: bytes) -> Manifest:
+    """Options that this release does not know are passed over, so that the next can add its own."""
+    known = {name: value for name, value in json.loads(unseal(key, data)).items() if name in _LATER_OPTIONS}
+    return manifest.model_copy(update={"recipe": manifest.recipe.model_copy(update=known)})
 
 
 def write_derived(bundles: Iterable[Bundle], data: bytes) -> bytes:

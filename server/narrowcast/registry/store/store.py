@@ -101,7 +101,9 @@ class Store:
         key = layout.manifest_key(name, version)
         value = self._backend.get(key)
         if value and value.data:
-            return layout.read_record(Manifest, key, value.data)
+            manifest = layout.read_record(Manifest, key, value.data)
+            later = self._backend.get(key := layout.later_options_key(key))
+            return layout.with_later_options(manifest, key, later.data) if later else manifest
         _require_version(name, self.routing(name), version)
         raise Damaged(f"the stored record {key} is missing")
 
@@ -116,7 +118,10 @@ class Store:
             if manifest.samples:
                 self._blobs.require(manifest.samples)
             self._mend_routing(name)
-            version = self._claim_number(name, layout.write_record(manifest), number)
+            record, later = layout.write_manifest(manifest)
+            version = self._claim_number(name, record, number)
+            if later:
+                self._backend.put(layout.later_options_key(layout.manifest_key(name, version)), later)
 
             def add(routing: Routing) -> Routing:
                 lock.check()
