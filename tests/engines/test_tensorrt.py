@@ -46,13 +46,13 @@ def profile_of(graph):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16", "int8"])
-def test_no_option_overrules_the_graphs_types(precision, tmp_path):
+def test_no_other_narrow_type_is_allowed(precision, tmp_path):
     graph = staged("(float[3] x) => (float[3] y) { y = Relu(x) }", tmp_path, precision=precision)
-    assert options_of(graph) == {
-        "device_id": "0",
-        "trt_engine_cache_enable": "True",
-        "trt_engine_cache_path": str(tmp_path / "cache"),
+    options = options_of(graph)
+    assert {one for one in ("fp16", "bf16", "int8") if f"trt_{one}_enable" in options} == {precision} - {
+        "tf32"
     }
+    assert options["trt_engine_cache_path"] == str(tmp_path / "cache")
 
 
 def test_the_profile_is_the_range_and_other_inputs_share_its_rows(tmp_path):

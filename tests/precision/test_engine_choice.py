@@ -11,6 +11,8 @@ from tests.networks import dense, matrix, normal, relative
 from tests.precision.converting import convert
 from tests.precision.simulated import Accelerator
 from tests.precision.test_pace import searched
+from tests.precision.test_search import tower, variant
+from tests.precision.traps import X, model_of
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
@@ -94,3 +96,50 @@ def test_a_served_version_keeps_its_engine(tmp_path):
         assert not client.upload("net", path, **recipe).created
         assert client.upload("net", path, **recipe | {"engine": "onnxruntime"}).version == 2
         assert engines(server) == {"int8": "onnxruntime", "fp32": "onnxruntime"}
+
+
+class Loose(Accelerator):
+    """Its faster engine may lower any node."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, {"plain": 1, "loose": 0.5})
+
+    def keeps_fp32(self, engine):
+        return engine != "loose"
+
+
+USUAL = model_of("h = MatMul(x, a)  y = Softmax(h)")
+LARGE = model_of("h = MatMul(x, a)  y = Mul(h, k)", k=1e6)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "engine"),
+    [
+        (USUAL, {}, "loose"),
+        (USUAL, {"black_list": "Softmax"}, "plain"),
+        (USUAL, {"black_list": "Conv"}, "loose"),
+        (LARGE, {}, "plain"),
+        (LARGE, {"engine": "loose"}, "loose"),
+    ],
+)
+def test_an_engine_that_may_lower_any_node_gets_no_graph_that_needs_fp32(
+    model, options, engine, tmp_path, monkeypatch
+):
+    report = variant(tmp_path, model, X, "fp16", Loose(monkeypatch), **options)[1]
+    assert report.engine == engine
+    consequence = "may run in fp16" if engine == "loose" else "must stay fp32"
+    assert any("loose picks each layer's precision" in note and consequence in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        (USUAL, {"black_list": "Softmax"}, "must stay fp32"),
+        (tower(3, fragile=1), {}, "not repaired, since loose picks"),
+    ],
+)
+def test_naming_such_an_engine_overrules_neither_the_lists_nor_the_check(
+    model, options, cause, tmp_path, monkeypatch
+):
+    with pytest.raises(Refused, match=cause):
+        variant(tmp_path, model, X, "fp16", Loose(monkeypatch), engine="loose", **options)

@@ -171,6 +171,10 @@ class Device(ABC):
         """Engines that it would offer if they were installed, each with how to get it."""
         return {}
 
+    def keeps_fp32(self, engine: str) -> bool:
+        """Whether the fp32 nodes of a 16-bit graph stay fp32 on `engine`."""
+        return True
+
     def checks_indices(self, engine: str) -> bool:
         """Whether `engine` raises on an index out of range. If not, the graph gets guards."""
         return False

@@ -94,6 +94,9 @@ class _Plugin(Device):
     def missing_engines(self) -> dict[str, str]:
         return self.inner.missing_engines()
 
+    def keeps_fp32(self, engine: str) -> bool:
+        return self.inner.keeps_fp32(engine)
+
     def checks_indices(self, engine: str) -> bool:
         return self.inner.checks_indices(engine)
 

@@ -29,6 +29,7 @@ class Candidate:
     notes: tuple[str, ...] = ()
     style = ""  # tells apart two candidates of one precision and engine
     repairable = True  # false where another form of it loses less speed in coming inside the tolerance
+    not_repaired = "another form is more exact"  # why, if it is not repairable
     lifted_to = "fp32"
 
     def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:

@@ -8,6 +8,7 @@ from narrowcast.precision.candidates import Candidate, HalfCandidate
 from narrowcast.precision.engine_choice import allows, engines_for
 from narrowcast.precision.lab import Draft
 from narrowcast.precision.lineup import Lineup, native_engines, native_halves, nothing_to_lower
+from narrowcast.precision.placement import kept_by_recipe
 from narrowcast.precision.repair import Fit, OverTolerance, fit
 from narrowcast.precision.slots import HALVES, Half
 from narrowcast.precision.workshop import Workshop
@@ -85,13 +86,15 @@ class Contest:
         entered: list[HalfCandidate] = []
         for engine in self._engines(half.precision):
             for candidate in self._lineup.half(half, engine):
-                entered.append(candidate)
                 placement = candidate.placement
                 # Where the recipe's own lists leave nothing to lower, that is what was asked for.
                 if not (candidate.core or (named and (candidate.given or placement.by_recipe))):
                     return self._refuse(
                         half.precision, nothing_to_lower(half.precision, placement.kept.values())
                     )
+                if not self._shop.device.keeps_fp32(engine) and not self._admit_loose(candidate):
+                    break
+                entered.append(candidate)
                 refusals = len(self.refusals)
                 self._enter(candidate)
                 over = any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:])
@@ -99,8 +102,27 @@ class Contest:
                     return
             if named and self._decided():
                 return
-        if named and not self._checked:  # repair may find the nodes that no engine loads
-            self._enter(next(one for one in entered if one.repairable), must_load=False)
+        repairable = [one for one in entered if one.repairable]
+        if named and repairable and not self._checked:  # repair may find the nodes that no engine loads
+            self._enter(repairable[0], must_load=False)
+
+    def _admit_loose(self, candidate: HalfCandidate) -> bool:
+        """For an engine that may lower any node. It never overrules the recipe's lists, and overrules the
+        converter's caution with this model only where the recipe names it.
+        """
+        recipe, placement = self._shop.recipe, candidate.placement
+        cause = f"{candidate.plan.engine} picks each layer's precision itself"
+        needed = [
+            str(node.name) for node in candidate.model.graph.all_nodes() if kept_by_recipe(node, recipe)
+        ]
+        needed = [name for name in needed if name in placement.kept]
+        if needed := needed + ([] if recipe.engine else placement.at_risk):
+            why = f"{cause}, and {needed[0]!r} must stay fp32 ({placement.kept[needed[0]]})"
+            self._refuse(str(candidate), Refused(why))
+            return False
+        candidate.repairable, candidate.not_repaired = False, cause
+        candidate.notes += (f"{cause}, so the nodes listed as kept may run in {candidate.precision}",)
+        return True
 
     def _int8(self) -> None:
         if self._int8_round(rotate=False):

@@ -67,6 +67,18 @@ class Placement:
         nodes = [node for node in model.graph.all_nodes() if any(map(is_fp32, node.inputs))]
         nodes = [node for node in nodes if node.op_type not in _NO_ARITHMETIC]
         self.kept = {str(node.name): reason for node in nodes if (reason := self._obstacle(node))}
+        # Those that stay for what this model does with them, whatever their op's list.
+        self.at_risk = [
+            str(node.name)
+            for node in nodes
+            if node.name in self.kept
+            and (
+                node.name in self._unfit
+                or node.name in unreached
+                or node in self._positions
+                or node in self._delicate
+            )
+        ]
         white = [node for node in nodes if node.op_type in WHITE | self._lists.white]
         # Whether the recipe itself rules out everything that would lead.
         self.by_recipe = bool(nodes) and all(kept_by_recipe(node, recipe) for node in white or nodes)

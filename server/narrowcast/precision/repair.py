@@ -116,7 +116,7 @@ class _Search:
         if not units:
             raise _refusal(candidate, failed, "there is no node to lift")
         if not allowance:
-            raise _refusal(candidate, failed, "it was not repaired, since another form is more exact")
+            raise _refusal(candidate, failed, f"it was not repaired, since {candidate.not_repaired}")
         floor = self.check(frozenset(), margin)[-1]
         if not floor.holds(shop.tolerance, margin):
             draws = any(node.op_type.startswith(_RANDOM) for node in candidate.model.graph.all_nodes())

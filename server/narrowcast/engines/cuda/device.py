@@ -74,6 +74,9 @@ class CudaDevice(Device):
     def missing_engines(self) -> dict[str, str]:
         return {TENSORRT: NOT_INSTALLED} if self.present and not self._tensorrt else {}
 
+    def keeps_fp32(self, engine: str) -> bool:
+        return engine != TENSORRT or not self.present  # a file has its types; see `tensorrt_options`
+
     def native(self, precision: str) -> bool:
         if precision in ("bf16", "tf32"):
             return all(gpu.generation >= _AMPERE for gpu in self._gpus)

@@ -48,12 +48,16 @@ def fit_profile(model: "ir.Model", plan: RunPlan) -> RunPlan:
 
 
 def tensorrt_options(graph: Graph, place: int, workspace: int | None) -> dict[str, str]:
-    """None of the provider's fp16, bf16 and int8 flags is set.
+    """Sets the flag of the plan's own precision, and no other.
 
-    Any of them makes the network weakly typed, and TensorRT then picks each layer's precision for speed.
-    Without them it computes in the graph's own types, and in int8 where the graph has Q/DQ nodes.
+    The provider makes a weakly typed network whatever its options, which takes a narrow type only with that
+    type's flag. int8's binds just the Q/DQ nodes, but a 16-bit flag lets TensorRT lower any layer.
     """
-    options = {"device_id": str(place)}
+    options, precision = {"device_id": str(place)}, graph.plan.precision
+    if precision in ("fp16", "bf16", "int8"):
+        options[f"trt_{precision}_enable"] = "True"
+    if precision == "fp16":
+        options["trt_layer_norm_fp32_fallback"] = "True"
     if workspace:
         options["trt_max_workspace_size"] = str(workspace)
     if graph.cache:
