@@ -16,6 +16,21 @@ Shape = tuple[int | str | None, ...]
 MAX_OPTIONAL_INPUTS = 8
 MAX_OPTIONAL_ELEMENTS = 1024
 
+# ONNX's inference does not know onnxruntime's fused ops. These functions give results of the same shapes.
+_RUNTIME_DOMAIN = "com.microsoft"
+_SHAPED_LIKE = (
+    "Attention (x) => (y) { some = Constant<value = bool[1] {1}>()  y = Compress<axis = 2>(x, some) }",
+    "BiasGelu (x) => (y) { y = Identity(x) }",
+    "FastGelu (x) => (y) { y = Identity(x) }",
+    """SkipLayerNormalization (x) => (y, mean, spread, total) {
+        y = Identity(x)  total = Identity(x)  wide = Cast<to = 1>(x)
+        mean = ReduceMean<axes = [-1]>(wide)  spread = Identity(mean) }""",
+)
+
+
+def _stand_in(text: str) -> onnx.FunctionProto:
+    return onnx.parser.parse_function(f'<domain: "{_RUNTIME_DOMAIN}", opset_import: ["": 17]> {text}')
+
 
 def optional_inputs(model: ir.Model) -> set[ir.Value]:
     """The inputs with a default that a request may override. Before IR version 4 there are none."""
@@ -71,6 +86,8 @@ class Facts:
         map_tensors(light, without_bulk)
         proto = ir.serde.serialize_model(light)
         proto.ir_version = max(proto.ir_version, 4)
+        if _RUNTIME_DOMAIN in light.opset_imports:
+            proto.functions.extend(map(_stand_in, _SHAPED_LIKE))
         try:
             typed = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto))
         except (InferenceError, ValidationError, ValueError, ir.serde.SerdeError):
