@@ -11,6 +11,14 @@ from narrowcast.records import Record
 Array = NDArray[Any]
 Tensors = dict[str, Array]
 
+# Exporters write these for any free size, so they do not tie two axes together.
+_PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "unk", "unknown", "dynamic"})
+
+
+def is_size_name(size: int | str | None) -> bool:
+    """Whether all axes that are declared so must be equal."""
+    return isinstance(size, str) and size.lower() not in _PLACEHOLDERS
+
 
 class TensorSpec(Record):
     name: str

@@ -8,11 +8,9 @@ import numpy as np
 from narrowcast.engines.base import RunPlan
 from narrowcast.errors import InvalidInput
 from narrowcast.serving.options import ServingOptions
-from narrowcast.tensors import Array, Signature, Tensors, TensorSpec
+from narrowcast.tensors import Array, Signature, Tensors, TensorSpec, is_size_name
 from narrowcast_client.codec import DTYPES, CodecError, datatype_of
 
-# Exporters write these for any free size, so they do not tie two axes together.
-_PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "unk", "unknown", "dynamic"})
 _REMEMBERED_LAYOUTS = 1024
 
 
@@ -143,10 +141,10 @@ class Binder:
             ties = [
                 (f"size {symbol!r}", size)
                 for symbol, size in zip(spec.shape or (), array.shape, strict=False)
-                if _is_name(symbol)
+                if is_size_name(symbol)
             ]
             # First axes with names of their own may differ; such a request runs alone.
-            unnamed = not (spec.shape and _is_name(spec.shape[0]))
+            unnamed = not (spec.shape and is_size_name(spec.shape[0]))
             if (self._max_rows or (self._batched and unnamed)) and array.ndim and not spec.optional:
                 ties.insert(0, ("batch size", len(array)))
             for called, size in ties:
@@ -182,10 +180,6 @@ class Binder:
                 f"input {spec.name!r} has shape {list(shape)}; "
                 f"expected a shape from {list(span.min)} to {list(span.max)}"
             )
-
-
-def _is_name(size: int | str | None) -> bool:
-    return isinstance(size, str) and size.lower() not in _PLACEHOLDERS
 
 
 def as_text(name: str, array: Array) -> Array:
