@@ -84,6 +84,7 @@ class Execution:
     precisions: dict[str, str] = field(default_factory=dict)
     widened: bool = False  # nothing computes below fp32
     cpu_nodes: tuple[str, ...] = ()
+    fused: dict[str, int] = field(default_factory=dict)  # its ops for attention, norms and GELU, counted
 
 
 class Usage(NamedTuple):

@@ -1,5 +1,6 @@
 """Sums up the layers that a runtime really executes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from narrowcast.engines.base import Execution
 
 # Parts of layer types, by onnxruntime's and OpenVINO's names.
 _HEAVY = ("Conv", "Deconv", "MatMul", "Gemm", "FullyConnected", "Attention", "RNN", "LSTM", "GRU", "Einsum")
+_FUSED = ("Attention", "LayerNormalization", "MVN", "Gelu")
 _NO_ARITHMETIC = (
     *("Input", "Output", "Const", "Reorder", "Convert", "Cast", "Memcpy", "Identity", "Shape", "Size"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split", "Slice", "Gather"),
@@ -31,7 +33,8 @@ def summarize(layers: Iterable[Layer], cpu_nodes: Iterable[str] = ()) -> Executi
     # A node can be spread over several layers: the heavy one speaks for it.
     precisions = {node: layer.precision for layer in working + heavy for node in layer.nodes if node}
     widened = all(layer.precision == "fp32" for layer in heavy or working)
-    return Execution(precisions, widened, tuple(cpu_nodes))
+    fused = Counter(layer.kind for layer in working if any(part in layer.kind for part in _FUSED))
+    return Execution(precisions, widened, tuple(cpu_nodes), dict(sorted(fused.items())))
 
 
 def is_heavy(kind: str) -> bool:

@@ -30,6 +30,7 @@ class Candidate:
     style = ""  # tells apart two candidates of one precision and engine
     repairable = True  # false where another form of it loses less speed in coming inside the tolerance
     not_repaired = "another form is more exact"  # why, if it is not repairable
+    last_resort = True  # false where a plainer form may hold although no repair of this one does
     lifted_to = "fp32"
 
     def __init__(self, shop: Workshop, precision: str, engine: str, model: ir.Model | None = None) -> None:
@@ -74,7 +75,7 @@ class Candidate:
         return sum(self.costs.get(name, 0) for name in nodes) / max(sum(self.costs.values()), 1)
 
 
-_TF32_OPS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_TF32_OPS = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 
 
 class HalfCandidate(Candidate):
@@ -87,11 +88,19 @@ class HalfCandidate(Candidate):
         peaks: dict[str, tuple[float, float]],
         *,
         fusing: Fusing = Fusing.NONE,
+        leaders: Collection[str] = (),
     ) -> None:
         super().__init__(shop, half.precision, engine, model)
         self.half, self.peaks, self.fusing = half, peaks, fusing
         self.placement = Placement(
-            model, half, shop.recipe, shop.device, peaks, fusing=fusing, unreached=shop.unreached
+            model,
+            half,
+            shop.recipe,
+            shop.device,
+            peaks,
+            fusing=fusing,
+            unreached=shop.unreached,
+            leaders=leaders,
         )
         self.units, self.core = self.placement.units, self.placement.core
         self._hidden: bool | None = None
@@ -104,10 +113,7 @@ class HalfCandidate(Candidate):
         }
         if fusing is not Fusing.NONE:
             self.style = f" with fused {fusing.name.lower()}"
-            self.notes = (
-                f"{fusing.value} are typed {half.precision}, since that was faster: "
-                "the engine runs each as one kernel, which sums in fp32",
-            )
+            self.notes = (f"{fusing.value} are typed {half.precision} throughout",)
 
     def build(self, units: Units, emulated: bool) -> ir.Model:
         return self._convert(self.placement.keeping(units), emulated)

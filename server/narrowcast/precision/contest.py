@@ -44,8 +44,8 @@ class Contest:
             self._half(HALVES[precision], named=True)
         else:
             for engine in self._engines(precision):
-                if not self._decided():
-                    self._enter(Candidate(self._shop, precision, engine))
+                for candidate in () if self._decided() else self._lineup.in_fp32(precision, engine):
+                    self._enter(candidate)
 
     def _engines(self, precision: str) -> Sequence[str]:
         shop = self._shop
@@ -74,7 +74,8 @@ class Contest:
                     self._enter(candidate)
             self._bar = _STEP_DOWN * (self.speedup or 1)
             for engine in self._native("tf32"):
-                self._enter(Candidate(self._shop, "tf32", engine))
+                for candidate in self._lineup.in_fp32("tf32", engine):
+                    self._enter(candidate)
         for half in native_halves(device):
             if self._native(half.precision):
                 self._half(half, named=False)
@@ -98,11 +99,11 @@ class Contest:
                 refusals = len(self.refusals)
                 self._enter(candidate)
                 over = any(isinstance(refusal, OverTolerance) for refusal in self.refusals[refusals:])
-                if over and candidate.repairable:
+                if over and candidate.repairable and candidate.last_resort:
                     return
             if named and self._decided():
                 return
-        repairable = [one for one in entered if one.repairable]
+        repairable = [one for one in entered if one.repairable and one.last_resort]
         if named and repairable and not self._checked:  # repair may find the nodes that no engine loads
             self._enter(repairable[0], must_load=False)
 

@@ -48,6 +48,8 @@ def _cost(node: ir.Node, inputs: list[Shape], output: Shape) -> int:
         work = math.prod({label: size for pairs in labelled for label, size in pairs}.values())
     elif op in ("RNN", "GRU", "LSTM"):
         work = math.prod(inputs[0][:2]) * sum(sizes[1:3])
+    elif op == "Attention" and node.domain and len(output) == 3:  # onnxruntime's projects its input too
+        work = count * (3 * inputs[1][0] + 2 * output[1])
     elif op == "Attention" and len(inputs[1]) > 1:
         work = 2 * sizes[0] * inputs[1][-2]
     else:

@@ -6,11 +6,15 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from narrowcast.engines.base import Device
+from narrowcast.engines.cuda.device import CudaDevice
+from narrowcast.engines.ort import ENGINE
 from narrowcast.errors import Refused
 from narrowcast.memory import drop_garbage
 from narrowcast.precision.candidates import Candidate, HalfCandidate
 from narrowcast.precision.cost import node_costs
 from narrowcast.precision.drop_unread_tokens import drops_tokens
+from narrowcast.precision.fused import FusedHalf, FusedTf32, proved_fusion
+from narrowcast.precision.fusion import Fused
 from narrowcast.precision.int8 import Quantizer
 from narrowcast.precision.observe import louder_overflows, observe
 from narrowcast.precision.op_lists import OpLists
@@ -41,6 +45,13 @@ class Lineup:
         self._shop = shop
         self._styles: dict[tuple[Half, str], list[HalfCandidate]] = {}  # kept for what their repair lifts
         self._ready: dict[Half, tuple[ir.Model, dict[str, tuple[float, float]]]] = {}
+        self._fusions: dict[ir.Model, Fused | str | None] = {}
+
+    def in_fp32(self, precision: str, engine: str) -> list[Candidate]:
+        """For fp32 and tf32, whose graphs are typed fp32."""
+        plain = Candidate(self._shop, precision, engine)
+        fused = self._fused(plain) if precision == "tf32" else None
+        return [plain] if fused is None else [FusedTf32(self._shop, engine, fused), plain]
 
     def other_fp32(self) -> list[Candidate]:
         """On the engines kept for lower precisions, and on the usual one too if the graph now does less."""
@@ -50,22 +61,15 @@ class Lineup:
         return [Candidate(self._shop, "fp32", engine) for engine in dict.fromkeys(offered) if engine != usual]
 
     def half(self, half: Half, engine: str) -> list[HalfCandidate]:
-        """By the lists alone, and then, where the hardware could gain by it, with fused kernels.
-
-        Only one is repaired: fused attention adds next to no error, and fused norms add much.
-        """
-        shop = self._shop
+        """With fused layers where the engine has ops for them, and by the lists alone."""
         if (half, engine) not in self._styles:
             model, peaks = self._ready_for(half)
-            styles = self._styles[half, engine] = [HalfCandidate(shop, half, engine, model, peaks)]
-            may_fuse = self._may_fuse(half) and engine == shop.device.engines(half.precision)[0]
-            for fusing in (Fusing.ATTENTION, Fusing.NORMS) if may_fuse else ():
-                fused = HalfCandidate(shop, half, engine, model, peaks, fusing=fusing)
-                if fused.placement.nodes != styles[-1].placement.nodes:
-                    styles.append(fused)
-            main = [style for style in styles if style.fusing is not Fusing.NORMS][-1]
-            for style in styles:
-                style.repairable = style is main
+            plain = HalfCandidate(self._shop, half, engine, model, peaks)
+            fused = self._fused(plain)
+            first = None if fused is None else FusedHalf(self._shop, half, engine, fused, peaks)
+            self._styles[half, engine] = (
+                [first, plain] if first and first.core else self._with_wider_forms(plain)
+            )
         return self._styles[half, engine]
 
     def int8(self, *, rotate: bool) -> list[Int8Candidate]:
@@ -93,6 +97,36 @@ class Lineup:
         if not candidates[0].units:
             raise nothing_to_lower("int8", (node.reason for node in candidates[0].account(frozenset())[1]))
         return candidates
+
+    def _with_wider_forms(self, plain: HalfCandidate) -> list[HalfCandidate]:
+        """And, where the hardware could gain by it, with no cast inside what the engine may fuse by itself.
+
+        Only one is repaired: 16-bit attention adds next to no error, and 16-bit norms add much.
+        """
+        shop, half, engine, styles = self._shop, plain.half, plain.plan.engine, [plain]
+        may_fuse = self._may_fuse(half) and engine == shop.device.engines(half.precision)[0]
+        for fusing in (Fusing.ATTENTION, Fusing.NORMS) if may_fuse else ():
+            wider = HalfCandidate(shop, half, engine, plain.model, plain.peaks, fusing=fusing)
+            if wider.placement.nodes != styles[-1].placement.nodes:
+                wider.notes += plain.notes
+                styles.append(wider)
+        main = [style for style in styles if style.fusing is not Fusing.NORMS][-1]
+        for style in styles:
+            style.repairable = style is main
+        return styles
+
+    def _fused(self, plain: Candidate) -> Fused | None:
+        """Its model with fused layers. If they fail their proof, `plain` gets a note that says how."""
+        shop, model = self._shop, plain.model
+        has_ops = isinstance(shop.device, CudaDevice) and plain.plan.engine == ENGINE
+        if not (has_ops and shop.device.native(plain.precision) and shop.recipe.optimize):
+            return None
+        if model not in self._fusions:
+            self._fusions[model] = proved_fusion(shop, model)
+        if isinstance(found := self._fusions[model], str):
+            plain.notes += (f"fused layers were not used: {found}",)
+            return None
+        return found
 
     def _may_fuse(self, half: Half) -> bool:
         device = self._shop.device

@@ -41,7 +41,7 @@ class Placement:
     """A gray node is lowered when all of its float operands are lowered or constant.
 
     The parts of a fused kernel count as gray, and one lowered operand is enough for them. With norms fused,
-    it is enough for every node, so that a transformer is one type throughout.
+    it is enough for every node, so that a transformer is one type throughout. `leaders` count as white.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Placement:
         *,
         fusing: Fusing = Fusing.NONE,
         unreached: Collection[str] = (),
+        leaders: Collection[str] = (),
     ) -> None:
         self._half, self._recipe, self._device = half, recipe, device
         self._lists = OpLists.of(recipe)
@@ -62,8 +63,9 @@ class Placement:
         self._unreached = unreached
         self._delicate = feeds_steep_op(model)
         self._positions = position_arithmetic(model)
-        self._fusable = fusable(model, fusing)
-        self._residual = set() if fusing is Fusing.NORMS else residual_sums(model)
+        named = {node for node in model.graph.all_nodes() if node.name in leaders}
+        self._fusable = fusable(model, fusing) | named
+        self._residual = set() if fusing is Fusing.NORMS else residual_sums(model) - named
         nodes = [node for node in model.graph.all_nodes() if any(map(is_fp32, node.inputs))]
         nodes = [node for node in nodes if node.op_type not in _NO_ARITHMETIC]
         self.kept = {str(node.name): reason for node in nodes if (reason := self._obstacle(node))}
@@ -84,6 +86,7 @@ class Placement:
         self.by_recipe = bool(nodes) and all(kept_by_recipe(node, recipe) for node in white or nodes)
         free = [node for node in nodes if node.name not in self.kept]
         self._leaders = {node for node in free if node.op_type in self._lists.white or _is_embedding(node)}
+        self._leaders |= named.intersection(free)
         if fusing is not Fusing.NONE:
             # A mask made in fp32 would become infinite at its cast, and a fully masked row NaN.
             self._leaders.update(node for node in free if has_edge_constant(node, half))
@@ -121,7 +124,7 @@ class Placement:
             return "it is already quantized"
         if slots_of(node, self._opset, half) is None:
             return f"{op} does not take {half.precision} at opset {self._opset}"
-        if not self._device.supports(op, half.name, self._opset):
+        if not node.domain and not self._device.supports(op, half.name, self._opset):
             return f"{self._device.name} has no {half.precision} kernel for {op} at opset {self._opset}"
         if node in self._positions and op not in self._recipe.white_list:
             return "it is position arithmetic"

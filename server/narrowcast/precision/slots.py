@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from narrowcast.graph.walk import subgraphs
-from narrowcast.precision.edits import is_fp32
+from narrowcast.precision.edits import is_fp32, op_of
 from narrowcast.precision.inference import formal_types, schema_of
 
 
@@ -38,6 +38,11 @@ HALVES = {
 _ONE_TYPE = ("BatchNormalization", "Pow", "RMSNormalization", "Attention")
 # They name a type in an attribute, or take it from an input, so retyping an operand would change more.
 _SETS_TYPE = ("BitCast", "Cast", "CastLike", "DynamicQuantizeLinear", "QuantizeLinear", "Range")
+# onnxruntime's own, as the fusion writes them: every float is of one type.
+_FUSED = tuple(
+    f"com.microsoft.{op}"
+    for op in ("Attention", "BiasGelu", "FastGelu", "MultiHeadAttention", "SkipLayerNormalization")
+)
 
 
 class Slots(NamedTuple):
@@ -50,6 +55,11 @@ def slots_of(node: ir.Node, opset: int, half: Half) -> Slots | None:
 
     The slots are those that share the type of the first float operand: a Resize's scales stay fp32.
     """
+    if op_of(node) in _FUSED:
+        held = [
+            [at for at, value in enumerate(side) if is_fp32(value)] for side in (node.inputs, node.outputs)
+        ]
+        return Slots(tuple(held[0]), tuple(held[1]))
     schema = None if node.domain else schema_of(node.op_type, opset)
     if schema is None or node.op_type in _SETS_TYPE or subgraphs(node):
         return None

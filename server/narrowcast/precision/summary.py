@@ -33,7 +33,12 @@ def summarize(found: Fit, precision: str, origin: str, speedup: float | None) ->
         lowered_share=candidate.share(lowered),
         kept=tuple(kept),
         cpu_nodes=execution.cpu_nodes,
-        notes=(*_on_the_graph(found, lowered, widened), *candidate.notes, *_on_the_check(found)),
+        notes=(
+            *_on_the_graph(found, lowered, widened),
+            *candidate.notes,
+            *_on_the_engine(candidate.plan.engine, execution),
+            *_on_the_check(found),
+        ),
     )
 
 
@@ -62,6 +67,12 @@ def _on_the_graph(found: Fit, lowered: dict[str, str], widened: bool) -> Iterato
             f"repair lifted {lifted} of {len(candidate.units)} nodes; "
             f"before it, {found.unrepaired.describe(shop.tolerance)}"
         )
+
+
+def _on_the_engine(engine: str, execution: Execution) -> Iterator[str]:
+    if execution.fused:
+        counts = ", ".join(f"{count} {kind}" for kind, count in execution.fused.items())
+        yield f"{engine} runs these as fused ops: {counts}"
 
 
 def _on_the_check(found: Fit) -> Iterator[str]:
