@@ -14,6 +14,7 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
+from benchmarks import gpu_operators
 from benchmarks.gpu_networks import BATCH, compare
 from narrowcast.engines.devices import open_device
 from narrowcast.errors import NarrowcastError
@@ -43,6 +44,10 @@ def conformance(device, options):
     env = os.environ | ({} if kind in ("cuda", "cpu") else {"NARROWCAST_TEST_DEVICES": device.name})
     done = subprocess.run(command, capture_output=True, text=True, timeout=SUITE_SECONDS, env=env)
     return {"passed": done.returncode == 0, "output": done.stdout.splitlines()[-40:]}
+
+
+def operators(device, options):
+    return gpu_operators.summary(gpu_operators.sweep(device))
 
 
 def traps(device, options):
@@ -83,7 +88,7 @@ def pytorch(device, options):
     return {"not_run": done.stderr.splitlines()[-1:]} if done.returncode else json.loads(done.stdout)
 
 
-STEPS = {step.__name__: step for step in (conformance, traps, benchmark, pytorch)}
+STEPS = {step.__name__: step for step in (conformance, operators, traps, benchmark, pytorch)}
 
 
 def main():

@@ -104,7 +104,7 @@ class Trial:
         for kind in (1, BATCH):
             self.check(kind, [(0, pool(self.requests[kind][0]))])
         if "mixed" in self.requests:
-            self._mixed_in_process(registry, list(map(_innermost, predictors)))
+            self._mixed_in_process(registry, list(map(innermost, predictors)))
 
     def _mixed_in_process(self, registry, predictors):
         def ask(feeds):
@@ -136,8 +136,8 @@ class Trial:
         }
 
 
-def _innermost(predictor):
-    return _innermost(predictor.inner) if hasattr(predictor, "inner") else predictor
+def innermost(predictor):
+    return innermost(predictor.inner) if hasattr(predictor, "inner") else predictor
 
 
 def compare(labels, device, folder, seconds):

@@ -39,8 +39,8 @@ def obstacle(case):
         session = onnxruntime.InferenceSession(
             case.model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        for feeds, expected in _data(case):
-            _compare(case, _run(session, feeds, expected), expected)
+        for feeds, expected in data_sets(case):
+            compare(case, _run(session, feeds, expected), expected)
     except Exception:
         return "onnxruntime does not pass it"
     return None
@@ -49,10 +49,10 @@ def obstacle(case):
 def check(case, server, wire):
     name = case.name[:100]
     server.upload(name, case.model)
-    for feeds, expected in _data(case):
+    for feeds, expected in data_sets(case):
         reply = wire.infer(request(name, feeds))
         assert [tensor.name for tensor in reply.outputs] == [value.name for value in case.model.graph.output]
-        _compare(case, [output(reply, position) for position in range(len(reply.outputs))], expected)
+        compare(case, [output(reply, position) for position in range(len(reply.outputs))], expected)
     server.client.delete(name)
 
 
@@ -76,7 +76,7 @@ def _run(session, feeds, expected):
     ]
 
 
-def _data(case):
+def data_sets(case):
     def array(value):
         return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
@@ -85,7 +85,7 @@ def _data(case):
         yield dict(zip(names, map(array, inputs), strict=True)), [array(value) for value in outputs]
 
 
-def _compare(case, actual, expected):
+def compare(case, actual, expected):
     for found, wanted in zip(actual, expected, strict=True):
         assert found.shape == wanted.shape
         if wanted.dtype.kind in "OSU":

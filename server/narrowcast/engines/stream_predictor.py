@@ -13,7 +13,7 @@ from narrowcast.engines.buffers import Buffers, Slot, download, upload
 from narrowcast.engines.failures import device_failure, load_failure, run_failure
 from narrowcast.engines.recordings import Recording, Recordings, Shapes
 from narrowcast.engines.streams import DeviceTensors, Program, Recorder, Stream
-from narrowcast.errors import DeviceLost, Refused, Unavailable
+from narrowcast.errors import DeviceLost, Exhausted, Refused, Unavailable
 from narrowcast.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class StreamPredictor(Predictor):
 
     def _run(self, parts: Sequence[Tensors]) -> Tensors:
         columns = {name: [part[name] for part in parts] for name in sorted(parts[0])}
-        exact = tuple((name, _joined_shape(arrays)) for name, arrays in columns.items())
+        exact = _shapes_of(columns)
         sizes = self._plan.row_sizes
         shapes = self._padded(exact) if not sizes or sizes.cover(parts[0]) else exact
         self.batches += 1
@@ -148,26 +148,24 @@ class StreamPredictor(Predictor):
         self._recorder = self._program.recorder(self._stream)
         if self._recorder is None:
             return
-        cause: Exception | None = None
         counts = {min(bucket(rows), self._most_rows) for rows in range(1, self._most_rows + 1)}
         first = {name: array[:1] for name, array in feeds.items()} if counts else feeds
-        for rows in sorted(counts, reverse=True) or [1]:
-            columns = {name: [first[name]] * rows for name in sorted(first)}
-            shapes = tuple((name, _joined_shape(arrays)) for name, arrays in columns.items())
-            while _is_recordable(columns):
-                try:
-                    self._record(shapes, columns)
-                except Unavailable:
-                    continue
-                except Exception as error:
-                    cause = self._why_not_recorded(error)
-                break
+        pending = sorted(counts) or [1]
+        while pending:
+            columns = {name: [first[name]] * pending[-1] for name in sorted(first)}
+            try:
+                if _is_recordable(columns):
+                    self._record(_shapes_of(columns), columns)
+            except Unavailable:
+                continue
+            except Exception as error:
+                cause = self._why_not_recorded(error)
+                log.info("no graph was recorded for %s: %s", dict(_shapes_of(columns)), cause)
+                if not isinstance(cause, Exhausted):  # fewer rows would fare no better
+                    break
+            pending.pop()
         if not (self._recordings.kept and self._program.records_any_shape):
             self._recorder = None
-        if cause:
-            log.info(
-                "%s runs without recorded graphs: %s", "a size" if self._recordings.kept else "it", cause
-            )
 
     def _is_due(self, shapes: Shapes, columns: _Columns) -> bool:
         too_many = self._most_rows and any(shape[:1] > (self._most_rows,) for _, shape in shapes)
@@ -227,9 +225,11 @@ def _is_recordable(columns: _Columns) -> bool:
     return all(sizes) and sum(sizes) <= _MAX_RECORDED_BYTES
 
 
-def _joined_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
-    first = arrays[0]
-    return first.shape if len(arrays) == 1 else (sum(map(len, arrays)), *first.shape[1:])
+def _shapes_of(columns: _Columns) -> Shapes:
+    return tuple(
+        (name, (sum(map(len, parts)), *parts[0].shape[1:]) if len(parts) > 1 else parts[0].shape)
+        for name, parts in columns.items()
+    )
 
 
 def _on_device(slots: dict[str, Slot]) -> DeviceTensors:

@@ -89,4 +89,7 @@ class Sessions:
         # A provider that fails to start is dropped with only a line in the log.
         if absent := [name for name, _ in providers if name not in session.get_providers()]:
             raise Refused(f"onnxruntime could not start its {absent[0]} on GPU {self.place}")
+        takers = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        if self.graph.plan.engine == TENSORRT and TENSORRT_PROVIDER not in takers:
+            raise Refused("tensorrt takes none of the model's nodes")
         return session
