@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from narrowcast.engines.base import Graph, RunPlan
+from narrowcast.engines.base import Graph, RowSizes, RunPlan
 from narrowcast.engines.failures import load_failure, run_failure
 from narrowcast.engines.gate import Gate
 from narrowcast.engines.ort import open_session, session_options
@@ -26,8 +26,8 @@ def predictor_of(request, tmp_path):
     if request.param == "cuda":
         pytest.importorskip("cupy")
 
-    def load(model):
-        plan = RunPlan(engine=device.engines("fp32")[0])
+    def load(model, **options):
+        plan = RunPlan(engine=device.engines("fp32")[0], **options)
         return closing(device.load(Graph(stage(model, device, plan, tmp_path).path, plan)))
 
     return load
@@ -66,6 +66,15 @@ def test_a_shape_that_recurs_is_recorded_and_replayed_on_other_values(predictor_
         assert [one["x"] for one in predictor.recorded_shapes if one["x"][1] == 500] == [(10, 500, 8)]
         assert predictor.replays == 3
         check(predictor, 16, 3, 8)  # the buffers have grown since
+
+
+def test_rows_are_padded_only_at_sizes_where_they_are_independent(predictor_of):
+    longer_than_one = RowSizes(axes=(("x", 1),), shown=((2,),), exact=False)
+    with predictor_of(linear(), row_sizes=longer_than_one) as predictor:
+        predictor.warm_up({"x": normal(1, 3, 8)}, 16)
+        for steps in (1, 1, 2, 2):
+            check(predictor, 9, steps, 8)
+        assert {one["x"] for one in predictor.recorded_shapes if one["x"][1] < 3} == {(9, 1, 8), (10, 2, 8)}
 
 
 def test_endless_new_shapes_keep_a_bounded_number_of_recordings():

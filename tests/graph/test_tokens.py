@@ -9,7 +9,7 @@ from narrowcast.engines.base import Padding
 from narrowcast.engines.ort import reference
 from narrowcast.engines.padded import Padded
 from narrowcast.engines.unpadded import Unpadded
-from narrowcast.graph.places import Reached
+from narrowcast.graph.tokens.places import Reached
 from narrowcast.serving import padding as search
 from narrowcast.tensors import ShapeRange
 from tests.networks import network, normal

@@ -16,14 +16,19 @@ from narrowcast.engines.base import Padding
 from narrowcast.engines.buckets import bucket
 from narrowcast.engines.ort import reference
 from narrowcast.engines.padded import Padded
+from narrowcast.engines.wrapper import Wrapper
+from narrowcast.errors import InvalidInput
+from narrowcast.precision.samples import Samples
 from narrowcast.serving.lengths import Text, fullest_batch
+from narrowcast.serving.padding import padding_holds
+from narrowcast.tensors import ShapeRange
 from narrowcast_client import ClientError
 from tests.engines.helpers import install
 from tests.harness import Server
 from tests.networks import network, normal, relative
 from tests.precision.converting import save
 from tests.programs import wait_until
-from tests.texts import CAUSAL, MASKED_MEAN, POSITIONS, attention, padding_of, sentence, sentences
+from tests.texts import ADDITIVE, CAUSAL, MASKED_MEAN, POSITIONS, attention, padding_of, sentence, sentences
 
 ABSOLUTE = "t = Slice(places, start, length)  e = Add(words, t)"
 SAMPLES = sentences(range(3, 19))
@@ -218,3 +223,17 @@ def test_at_most_a_quarter_of_the_tokens_are_wasted(in_flight, least_rows):
 def test_a_batch_keeps_to_its_rows_and_bytes():
     texts = [Text(3, 24, 8, 10), Text(4, 32, 8, 10), Text(1, 8, 8, 50), Text(2, 16, 8, 10)]
     assert fullest_batch(texts, 6, 40) == [0, 3]
+
+
+@pytest.mark.parametrize(("masking", "holds"), [(ADDITIVE, True), ("m = Identity(s)", False)])
+def test_a_variant_is_tried_within_its_range_of_lengths(tmp_path, masking, holds):
+    class Profiled(Wrapper):
+        def run(self, feeds):
+            if not 16 <= feeds["ids"].shape[1] <= 30:
+                raise InvalidInput("outside the engine's profile")
+            return self.inner.run(feeds)
+
+    padding = Padding(mask="mask", inputs=("ids", "mask"), longest=30, added=True, outputs={"y": (1,)})
+    ranges = {"ids": ShapeRange(min=(1, 16), opt=(1, 16), max=(8, 30))}
+    variant = Profiled(reference(save(tmp_path, attention(masking=masking))[0]))
+    assert padding_holds(variant, Samples([sentences([9])], "test"), padding, ranges, 0.02) is holds

@@ -7,7 +7,7 @@ import pytest
 
 from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cpu import CpuDevice
-from narrowcast.graph.places import Reached
+from narrowcast.graph.tokens.places import Reached
 from tests.networks import relative
 from tests.precision.converting import evaluate
 from tests.texts import (

@@ -16,9 +16,9 @@ from narrowcast.engines.cores import limit_cores
 from narrowcast.engines.devices import open_device, place
 from narrowcast.errors import Exhausted, InvalidInput, NarrowcastError, Refused
 from narrowcast.graph.files import load_model
-from narrowcast.graph.places import Reached
 from narrowcast.graph.rows import Coupled
 from narrowcast.graph.signature import read_signature
+from narrowcast.graph.tokens.places import Reached
 from narrowcast.logs import configure_logging
 from narrowcast.memory import drop_garbage
 from narrowcast.precision.generate import generate_samples
@@ -158,10 +158,10 @@ def _try_out(
         if not obstacle and not (warm_up and rows_hold(predictor, samples, report.tolerance)):
             obstacle = f"in {report.precision}, rows were not shown to be independent"
         if (padding := plan.added_padding) and (
-            obstacle or not padding_holds(predictor, samples, padding, report.tolerance)
+            obstacle or not padding_holds(predictor, samples, padding, plan.shapes, report.tolerance)
         ):
             plan = plan.model_copy(update={"padding": None})
-            unpadded = f"in {report.precision}, padding changed an answer"
+            unpadded = f"in {report.precision}, a padded trial did not agree"
         if not obstacle:
             wall, spent = time.perf_counter(), time.process_time()
             predictor.run_batch(samples.feeds[:1] * _FEWEST_ROWS)

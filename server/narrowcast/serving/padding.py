@@ -7,6 +7,7 @@ tokens under the mask's zeros, and no output may move.
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,12 @@ import numpy as np
 from narrowcast.engines.base import Padding, Predictor, RowSizes
 from narrowcast.engines.buckets import bucket
 from narrowcast.engines.ort import reference
-from narrowcast.engines.padded import Padded, cut_back, joined, padded_length
+from narrowcast.engines.padded import Padded, cut_back, joined
 from narrowcast.engines.unpadded import cut, fits, kept_span
 from narrowcast.errors import InvalidInput, NarrowcastError
-from narrowcast.graph.places import Reached, Row
-from narrowcast.graph.tokens import LENGTHS, TokenTracker
+from narrowcast.graph.tokens.places import Reached, Row
+from narrowcast.graph.tokens.tracker import TokenTracker
+from narrowcast.graph.tokens.values import LENGTHS, Values
 from narrowcast.precision.compare import is_float, norm_ratio, relative_error, squares
 from narrowcast.precision.evidence import shuffled
 from narrowcast.precision.probe import Probe
@@ -27,6 +29,7 @@ from narrowcast.tensors import Array, ShapeRange, Signature, Tensors
 
 _ROWS = 12
 _SHORTEST = (1, 2, 3, 5)  # real tokens, in rows that are made by cutting samples short
+_BEYOND_SHORTEST = (2, 9, 20)  # the lengths in one batch of a variant's own trial
 _LONGEST = 512  # or the samples' own length; a longer row fills a GPU by itself
 _ROUNDING, _ELEMENT_ROUNDING = 3e-5, 1e-3  # in each trial, and of each output element over all trials
 # Whether padding leads, and whether it trails; the most useful first.
@@ -70,14 +73,20 @@ def find_padding(
         raise Reached(f"a trial at another length failed: {cause}") from None
 
 
-def padding_holds(predictor: Predictor, samples: Samples, padding: Padding, tolerance: float) -> bool:
+def padding_holds(
+    predictor: Predictor,
+    samples: Samples,
+    padding: Padding,
+    ranges: Mapping[str, ShapeRange],
+    tolerance: float,
+) -> bool:
     """Whether a loaded variant gives rows of several lengths the same results together as alone."""
-    rows = [_real_part(row, padding) for row in _rows(samples, padding.inputs)[: len(_SHORTEST)]]
+    shortest = max([1, *(ranges[name].min[1] for name in padding.inputs if name in ranges)])
+    real = [_real_part(row, padding) for row in _rows(samples, padding.inputs) if row[padding.mask].any()]
     rows = [
-        cut(row, padding, 0, most)
-        for row, most in zip(rows, (padding.longest, *_SHORTEST[:0:-1]), strict=False)
+        _repeated(row, padding, min(shortest + more, padding.longest))
+        for row, more in zip(cycle(real), _BEYOND_SHORTEST, strict=False)
     ]
-    rows = [row for row in rows if padded_length(row, padding)]
     try:
         alone, together = [*map(predictor.run, rows)], Padded(predictor, padding).run_each(rows)
     except NarrowcastError:
@@ -117,6 +126,10 @@ def _real_part(row: Tensors, padding: Padding) -> Tensors:
     return row | {name: row[name][:, row[padding.mask][0] == 1] for name in padding.inputs}
 
 
+def _repeated(row: Tensors, padding: Padding, length: int) -> Tensors:
+    return row | {name: row[name].take(np.arange(length), 1, mode="wrap") for name in padding.inputs}
+
+
 def _shown(path: Path, row: Tensors, guesses: list[Padding]) -> Padding:
     """The first guess that the graph bears out, with the most padding that it allows."""
     reasons = []
@@ -126,12 +139,12 @@ def _shown(path: Path, row: Tensors, guesses: list[Padding]) -> Padding:
             seen = probe.watch(joined([token], guess, length) for length in LENGTHS)
             for padding in _forms(guess):
                 kinds = Row(padding.leading, padding.trailing, padding.holes)
-                tracker = TokenTracker(probe.facts, seen.shapes, seen.arrays, kinds, padding.longest)
+                tracker = TokenTracker(Values(probe.facts, seen.shapes, seen.arrays), kinds, padding.longest)
                 try:
                     outputs = tracker.check(padding.mask)
                     if outputs and not padding.added:
                         raise Reached(f"output {next(iter(outputs))!r} has a value for every token")
-                    return padding.model_copy(update={"outputs": outputs, "longest": tracker.longest})
+                    return padding.model_copy(update={"outputs": outputs, "longest": tracker.rules.longest})
                 except Reached as reason:
                     if not padding.leading and not padding.holes:
                         reasons.append(reason)

@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from narrowcast.graph.cells import ACTIVATION, EITHER, ORDINARY, ZERO, Cell, after, elementwise, hull, total
+from narrowcast.graph.tokens.cells import (
+    ACTIVATION,
+    EITHER,
+    ORDINARY,
+    ZERO,
+    Cell,
+    after,
+    elementwise,
+    hull,
+    total,
+)
 
 REAL, HOLE, PAD = "R", "H", "P"  # a mask of 1; of 0, in both runs; of 0, in the padded run alone
 _SHUT = -5 * ORDINARY  # a score this low gets no weight beside an ordinary one
