@@ -84,6 +84,26 @@ def test_a_web_page_can_neither_change_nor_read(served, headers):
         assert fetch(served, "/v2/models/double/ready", Host=host, Sec_Fetch_Site="none").status == 200
 
 
+@pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (66_000, b"400"), (100_000, b"400")])
+@pytest.mark.parametrize("in_url", [0, 30_000])
+def test_headers_that_arrive_at_once_are_limited_too(served, in_url, size, status):
+    start = b"GET /v2?%s HTTP/1.1\r\nLong: %s" % (b"a" * in_url, b"a" * (size - in_url))
+    with connect(served) as client:
+        client.sendall(start + b"\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        reply = client.makefile("rb").read()
+    assert reply[9:12] == status and (b"headers are larger" in reply) == (status == b"400")
+
+
+def test_idle_connections_do_not_fail_the_probes(served):
+    host, port = served.metrics.split(":")
+    with ExitStack() as stack:
+        for count in range(200):
+            idle = stack.enter_context(socket.create_connection((host, int(port))))
+            idle.sendall(b"GET /metrics HTTP/1.1\r\n" * (count % 2))
+        for path in ("/v2/health/live", "/v2/health/ready", "/metrics"):
+            assert fetch(SimpleNamespace(http=served.metrics), path).status == 200
+
+
 def test_sizes_are_limited_in_every_form(served):
     with connect(served) as client:
         client.sendall(head(INFER, 1 << 40))

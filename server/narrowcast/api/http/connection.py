@@ -27,6 +27,7 @@ class Connection(HttpToolsProtocol):
         self._on_lost: Callable[[], None] | None = None
         self._receiving = True  # a new connection owes us a request
         self._head = self._moved = 0
+        self._head_too_large = False
 
     def peer(self) -> str:
         return f"http:{join_address(*self.client)}" if self.client else "http"
@@ -66,8 +67,10 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            self.send_400_response("This is not an HTTP/1.1 request. gRPC has a port of its own.")
-        if self._head > _MAX_HEAD:
+            if not self._head_too_large:
+                self.send_400_response("This is not an HTTP/1.1 request. gRPC has a port of its own.")
+                return
+        if self._head > _MAX_HEAD or self._head_too_large:
             self.send_400_response(f"The request's headers are larger than {_MAX_HEAD} bytes.")
 
     def on_message_begin(self) -> None:
@@ -76,6 +79,9 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head = 0
+        if len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers]) > _MAX_HEAD:
+            self._head_too_large = True  # and ended within the read that took it past the limit
+            raise ValueError("stops the parser")
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
