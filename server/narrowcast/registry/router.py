@@ -101,9 +101,7 @@ class Router:
             _count(slot, error)
             answer.settle(error)
             return
-        running = self.submit(request)
-        answer.then(lambda _: running.cancel())
-        running.then(answer.settle)
+        answer.follow(self.submit(request))
 
 
 def _count(slot: Slot | None, error: NarrowcastError) -> None:

@@ -46,6 +46,11 @@ class Answer:
         if self._outcomes:
             self._call_back()
 
+    def follow(self, other: "Answer") -> None:
+        """Takes the other's outcome, and passes on a cancellation."""
+        self.then(lambda _: other.cancel())
+        other.then(self.settle)
+
     def result(self) -> Response:
         """Waits if need be."""
         if not self._outcomes:

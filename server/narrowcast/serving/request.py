@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from narrowcast.serving.window import Window
 from narrowcast.tensors import Array, Tensors
 
 
@@ -30,6 +31,8 @@ class Request:
     priority: int = 0  # 1 is the highest; 0 comes last
     replay: bool = True  # whether it may be checked on fp32, and so count as drift
     traceparent: str = ""
+    window: Window | None = None  # of the stream that it came in
+    place: int = 0  # in that stream
     arrived: float = field(default_factory=time.monotonic)
 
     def expired(self, now: float, cancelled: bool) -> bool:

@@ -13,6 +13,7 @@ from narrowcast.serving.finite import all_finite
 from narrowcast.serving.queue import Queue, Retired, Work
 from narrowcast.serving.request import Request, Response, Start
 from narrowcast.serving.scheduler import Scheduler
+from narrowcast.serving.window import Postponed
 from narrowcast.tensors import Tensors
 from narrowcast.tracing import Tracer
 
@@ -50,6 +51,7 @@ class Variant:
         self.tracer = tracer
         self.demoted = False
         self.last_used = time.monotonic()
+        self.text_outputs = [spec.name for spec in binder.signature.outputs if spec.datatype == "BYTES"]
         self._float_inputs = [spec.name for spec in binder.signature.inputs if spec.datatype in _FLOATS]
         self._float_outputs = [spec.name for spec in binder.signature.outputs if spec.datatype in _FLOATS]
 
@@ -105,10 +107,14 @@ class _Call(Work):
         self._first_error: NarrowcastError | None = None
 
     def obstacle(self, now: float) -> NarrowcastError | None:
-        cancelled = self.answer.outcome is not None
-        if self._request.expired(now, cancelled):
+        request, cancelled = self._request, self.answer.outcome is not None
+        if request.expired(now, cancelled):
             return Expired("the deadline passed while the request waited in the queue")
-        return Cancelled("the caller went away") if cancelled else None
+        if cancelled:
+            return Cancelled("the caller went away")
+        if request.window and not request.window.admits(request.place):
+            return request.window.postpone(request)
+        return None
 
     def succeed(self, outputs: Tensors) -> None:
         variant = self._variant
@@ -129,6 +135,10 @@ class _Call(Work):
                 TooLarge(f"the outputs take {size} bytes; the limit is {limit} (--max-message-size)")
             )
             return
+        if window := self._request.window:
+            for name in variant.text_outputs:
+                size += sum(map(len, outputs[name].flat)) if name in outputs else 0
+            window.made(self._request.place, size)
         response = Response(
             metrics.labels[0],
             metrics.labels[1],
@@ -143,6 +153,9 @@ class _Call(Work):
 
     def fail(self, error: NarrowcastError) -> None:
         variant = self._variant
+        if isinstance(error, Postponed):  # it counts when it comes again
+            self.answer.settle(error)
+            return
         if variant.backing and not self._fallback and not isinstance(error, Cancelled | Expired | DeviceLost):
             # Engines differ in the odd shapes that they take, and fp32 is the judge of what is valid.
             self._first_error = error

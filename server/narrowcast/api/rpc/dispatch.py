@@ -11,12 +11,13 @@ from google.protobuf.message_factory import GetMessageClass
 
 from narrowcast.api.access import Access, Right
 from narrowcast.api.calls import Policy, explained
-from narrowcast.errors import Cancelled, InvalidInput, NarrowcastError, Unsupported
+from narrowcast.errors import Cancelled, InvalidInput, NarrowcastError, Unavailable, Unsupported
 from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
 
 # Clients drop a status that overflows their metadata limit, and a byte may take three there.
 _DETAIL_BYTES = 2400
+STOPPING = "the server is stopping"
 _Message = TypeVar("_Message", bound=Message)
 
 
@@ -25,6 +26,8 @@ class Dispatcher(grpc.GenericRpcHandler):
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        self._stopping = False
+        self._under_way: dict[object, str] = {}  # with the peer of each
         self._routes: dict[str, tuple[grpc.RpcMethodHandler[Any, Any], Lane, Right | None]] = {}
 
     def mount(
@@ -34,7 +37,7 @@ class Dispatcher(grpc.GenericRpcHandler):
             rule = policy(method.name)
             behaviour = getattr(service, method.name, None)
             handler = (
-                _handler(method, behaviour, rule.lane)
+                _handler(method, self._tracked(behaviour), rule.lane)
                 if behaviour
                 else _refusal(Unsupported(f"narrowcast does not support {method.name}"))
             )
@@ -54,6 +57,25 @@ class Dispatcher(grpc.GenericRpcHandler):
             UNROUTED.labels(error.code).inc()
             return _refusal(error.with_traceback(None))
         return handler
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def busy_peers(self) -> list[str]:
+        return list(self._under_way.values())
+
+    def _tracked(self, behaviour: Callable[..., Any]) -> Callable[..., Any]:
+        def tracked(request: Any, context: grpc.ServicerContext) -> Any:
+            key = object()
+            self._under_way[key] = context.peer()  # before the check, so that no call runs unseen by a drain
+            if self._stopping or not context.add_callback(
+                functools.partial(self._under_way.__delitem__, key)
+            ):
+                del self._under_way[key]
+                raise Unavailable(STOPPING) if self._stopping else Cancelled("the caller went away")
+            return behaviour(request, context)
+
+        return tracked
 
 
 def parse(kind: type[_Message], data: bytes) -> _Message:

@@ -30,20 +30,20 @@ class Call:
     At most one `receive` and one `send` may be under way. `finish` comes once, with no `send` under way.
     """
 
-    __slots__ = ("_begun", "_event", "_start", "loop")
+    __slots__ = ("_begun", "_event", "_start", "deadline", "loop")
 
     def __init__(self, loop: "EventLoop", event: Any) -> None:
         self.loop = loop
         self._event, self._start = event, event.call.start_server_batch
         self._begun = False
-
-    def deadline(self) -> float | None:
-        """On time.monotonic()."""
-        remaining: float = self._event.call_details.deadline - time.time()
-        return time.monotonic() + remaining if remaining < _NO_DEADLINE else None
+        remaining: float = event.call_details.deadline - time.time()
+        self.deadline = time.monotonic() + remaining if remaining < _NO_DEADLINE else None
 
     def header(self, name: str) -> str:
         return str(dict(self._event.invocation_metadata).get(name, ""))
+
+    def peer(self) -> str:
+        return str(self._event.call.peer().decode())
 
     def on_end(self, then: Callable[[], object]) -> None:
         """Once the call has been finished or cancelled, or has passed its deadline."""
@@ -66,7 +66,8 @@ class Call:
 
     def send(self, data: bytes, then: Callable[[], object], more: bool) -> None:
         """With `more`, another follows at once, and the two may share a write."""
-        flags = cygrpc.WriteFlag.buffer_hint if more else 0
+        # The first goes with the headers, and would wait for a write that its own hint holds back.
+        flags = cygrpc.WriteFlag.buffer_hint if more and self._begun else 0
         self._start([*self._headers(), cygrpc.SendMessageOperation(data, flags)], lambda _: then())
 
     def finish(self, data: bytes | None = None, code: str = "OK", details: bytes = b"") -> None:
@@ -74,7 +75,15 @@ class Call:
         operations = [*self._headers(), cygrpc.SendStatusFromServerOperation(None, status, details, 0)]
         if data is not None:
             operations.append(cygrpc.SendMessageOperation(data, 0))
-        self._start(operations, None)
+        if code == "UNAVAILABLE":  # a caller is told as much by the end of its connection
+            self._start(operations, None)
+        else:
+            self.loop.finishing.add(self)
+            if self._start(operations, self._finished) != cygrpc.CallError.ok:
+                self._finished()
+
+    def _finished(self, _: object = None) -> None:
+        self.loop.finishing.discard(self)
 
     def _headers(self) -> tuple[Any, ...]:
         begun, self._begun = self._begun, True
@@ -89,6 +98,7 @@ class EventLoop:
     ) -> None:
         self.memory, self.expects_large = memory, _WATCHED_MESSAGES
         self._server = server._state.server  # type: ignore[attr-defined]
+        self.finishing: set[Call] = set()  # whose last bytes are yet to be written
         self._handlers = handlers
         self._deferred: set[Callable[[], None]] = set()
         self._queue = cygrpc.CompletionQueue()

@@ -10,7 +10,7 @@ from narrowcast.api.access import Access, Right
 from narrowcast.api.budget import check_size
 from narrowcast.api.calls import Policy, explained
 from narrowcast.api.inference import Inference, Wishes
-from narrowcast.api.rpc.dispatch import details_of
+from narrowcast.api.rpc.dispatch import STOPPING, details_of
 from narrowcast.api.rpc.events import Call
 from narrowcast.api.rpc.messages import (
     SHARED_MARK,
@@ -24,7 +24,8 @@ from narrowcast.errors import InvalidInput, NarrowcastError, Unavailable
 from narrowcast.lanes import Lane
 from narrowcast.metrics import UNROUTED
 from narrowcast.serving.answer import Answer, Outcome, response_of
-from narrowcast.serving.request import Start
+from narrowcast.serving.request import Request, Start
+from narrowcast.serving.window import WINDOW_BYTES, Postponed, Window
 from narrowcast.settings import Settings
 from narrowcast_client.bundles import FULL_BYTES, bundle
 from narrowcast_client.framing import LARGE, Data
@@ -32,8 +33,7 @@ from narrowcast_client.protos.inference_pb2 import ModelStreamInferResponse
 
 # Copying this much takes as long as a handover. More is read on another thread, and holds up no other call.
 _BRIEF = 1 << 20
-# A stream stops reading while this much of it is unanswered.
-_WINDOW_REQUESTS, _WINDOW_BYTES = 128, 64 << 20
+_WINDOW_REQUESTS = 128  # a stream stops reading while this many are unanswered
 
 
 class _Asked(NamedTuple):
@@ -47,12 +47,14 @@ class InferenceCalls:
         self, inference: Inference, access: Access, policy: Callable[[str], Policy], settings: Settings
     ) -> None:
         self._inference, self._limit = inference, settings.max_message_size
+        self.start_queued = inference.start_queued
         self._sharing = settings.shared_memory
         self._access = None if access.is_open(Right.INFER) else access
         self._unary_lane, self._stream_lane = policy("ModelInfer").lane, policy("ModelStreamInfer").lane
         self._unary: set[_Unary] = set()
         self._streams: set[_Stream] = set()
         self._stopping = False
+        self._latecomers: deque[Call] = deque()
 
     def unary(self, call: Call) -> None:
         if self._admit(call, self._unary_lane, len(self._unary)):
@@ -65,10 +67,17 @@ class InferenceCalls:
                 stream.stop()
 
     def stop(self) -> None:
-        """Streams answer what they have read and then end, since they would hold up the drain."""
+        """Takes no new calls. Streams answer what they have read and end, or they would hold up the drain."""
         self._stopping = True
         for stream in list(self._streams):
             stream.stop()
+
+    def take_latecomers(self) -> list[Call]:
+        """The calls that have come since `stop`, which are neither read nor answered."""
+        return [self._latecomers.popleft() for _ in range(len(self._latecomers))]
+
+    def under_way(self) -> list[Call]:
+        return [each.call for each in self._unary.copy()] + [each.call for each in self._streams.copy()]
 
     def is_brief(self, data: Data, bundled: bool = False) -> bool:
         """Whether the loop's own thread should read this message."""
@@ -81,22 +90,33 @@ class InferenceCalls:
         except InvalidInput:
             return False
 
-    def ask(self, call: Call, data: Data, start: Start) -> _Asked:
+    def ask(
+        self, call: Call, data: Data, start: Start, window: Window | None = None, place: int = 0
+    ) -> _Asked:
         """Any error is the answer's."""
         inference, request_id = self._inference, ""
         try:
             message, blobs = parse_request(data)
             request_id = message.id
-            request, wishes = read_request(message, blobs, call.deadline(), inference)
+            request, wishes = read_request(message, blobs, call.deadline, inference)
             if inference.traced:
                 request.traceparent = call.header("traceparent")
-            if start is Start.LATER:
-                call.loop.defer(inference.start_queued)
+            if window:
+                request.window, request.place = window, place
+                if not window.admits(place):
+                    return _Asked(request_id, Answer(window.postpone(request)), wishes)
             return _Asked(request_id, inference.submit(request, start), wishes)
         except Exception as cause:
-            error = explained(cause)
-            UNROUTED.labels(error.code).inc()
-            return _Asked(request_id, Answer(error.with_traceback(None)), None)
+            return _Asked(request_id, _unrouted(cause), None)
+
+    def ask_again(self, postponed: list[tuple[Request, Answer]]) -> None:
+        for request, answer in postponed:
+            try:
+                running = self._inference.submit(request, Start.LATER)
+            except Exception as cause:
+                running = _unrouted(cause)
+            answer.follow(running)
+        self.start_queued()
 
     def reply(self, request_id: str, outcome: Outcome, wishes: Wishes | None, in_stream: bool) -> bytes:
         response = response_of(outcome)
@@ -107,6 +127,9 @@ class InferenceCalls:
 
     def _admit(self, call: Call, lane: Lane, under_way: int) -> bool:
         """Before the message is read."""
+        if self._stopping:
+            self._latecomers.append(call)
+            return False
         try:
             if self._access:
                 self._access.check(Right.INFER, call.header("authorization"))
@@ -119,10 +142,10 @@ class InferenceCalls:
 
 
 class _Unary:
-    __slots__ = ("_answer", "_call", "_ended", "_lane", "_open", "_service")
+    __slots__ = ("_answer", "_ended", "_lane", "_open", "_service", "call")
 
     def __init__(self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Unary"]) -> None:
-        self._service, self._call, self._lane, self._open = service, call, lane, open_calls
+        self._service, self.call, self._lane, self._open = service, call, lane, open_calls
         self._answer: Answer | None = None
         self._ended = False
         open_calls.add(self)
@@ -131,14 +154,14 @@ class _Unary:
 
     def _received(self, data: Data | None) -> None:
         if data is None:
-            _fail(self._call, InvalidInput("ModelInfer needs a request"))
+            _fail(self.call, InvalidInput("ModelInfer needs a request"))
         elif not self._service.is_brief(data):
             self._lane.submit(self._ask, data)
         else:  # beside other calls, it may as well wait for a batch
             self._ask(data, Start.HERE_IF_INSTANT if len(self._open) == 1 else Start.WORKER)
 
     def _ask(self, data: Data, start: Start = Start.WORKER) -> None:
-        request_id, answer, wishes = self._service.ask(self._call, data, start)
+        request_id, answer, wishes = self._service.ask(self.call, data, start)
         self._answer = answer
         if self._ended:
             answer.cancel()
@@ -147,9 +170,9 @@ class _Unary:
     def _answered(self, request_id: str, wishes: Wishes | None, outcome: Outcome) -> None:
         self._answer = None  # the two refer to each other, which would leave the tensors to the collector
         try:
-            self._call.finish(self._service.reply(request_id, outcome, wishes, in_stream=False))
+            self.call.finish(self._service.reply(request_id, outcome, wishes, in_stream=False))
         except Exception as error:
-            _fail(self._call, error)
+            _fail(self.call, error)
 
     def _end(self) -> None:
         self._open.discard(self)
@@ -164,12 +187,12 @@ class _Stream:
     def __init__(
         self, service: InferenceCalls, call: Call, lane: Lane, open_calls: set["_Stream"], bundled: bool
     ) -> None:
-        self._service, self._call, self._lane, self._open = service, call, lane, open_calls
+        self._service, self.call, self._lane, self._open = service, call, lane, open_calls
         self._bundled = bundled
         self._lock = threading.RLock()
         self._pending: deque[tuple[_Asked, int]] = deque()
-        self._size = 0  # of those pending; each counts as its request, or the latest reply if that is larger
-        self._reply_size = 0
+        self._size = 0  # of the requests that are pending
+        self._window, self._count = Window(), 0
         self._reading = self._sending = self._read_all = self._finished = False
         self._ending: NarrowcastError | None = None  # the status, once what has been read is answered
         open_calls.add(self)
@@ -177,7 +200,7 @@ class _Stream:
         self._advance()
 
     def stop(self, cause: NarrowcastError | None = None) -> None:
-        self._ending = cause or Unavailable("the server is stopping")
+        self._ending = cause or Unavailable(STOPPING)
         self._advance()
 
     def _received(self, data: Data | None) -> None:
@@ -188,17 +211,21 @@ class _Stream:
             self._lane.submit(self._ask, data)
         else:
             self._ask(data, Start.LATER)
+            self.call.loop.defer(self._service.start_queued)
 
     def _ask(self, data: Data, start: Start = Start.WORKER) -> None:
         try:
             messages = parse_bundle(data) if self._bundled else (data,)
         except InvalidInput as error:
             return self.stop(error.with_traceback(None))
+        ask, call, window = self._service.ask, self.call, self._window
         new = [
-            (self._service.ask(self._call, one, start), max(len(one), self._reply_size)) for one in messages
+            (ask(call, one, start, window, place), len(one))
+            for place, one in enumerate(messages, self._count)
         ]
         with self._lock:
             idle, self._reading = not self._pending, False
+            self._count += len(new)
             for asked, size in new:
                 self._pending.append((asked, size))
                 self._size += size
@@ -218,18 +245,42 @@ class _Stream:
             pending = self._pending
             if self._finished:
                 return
-            if not self._sending and pending and pending[0][0].answer.outcome:
+            if pending and (
+                self._window.has_postponed or isinstance(pending[0][0].answer.outcome, Postponed)
+            ):
+                self._resume()
+            if not self._sending and pending and _is_ready(pending[0][0].answer):
                 self._send_ready()
             if self._read_all or self._ending:
                 if not (pending or self._sending):
                     self._finished = True
                     if self._ending and not self._read_all:
-                        _fail(self._call, self._ending)
+                        _fail(self.call, self._ending)
                     else:
-                        self._call.finish()
-            elif not self._reading and len(pending) < _WINDOW_REQUESTS and self._size < _WINDOW_BYTES:
+                        self.call.finish()
+            elif not self._reading and self._has_room():
                 self._reading = True
-                self._call.receive(self._received)
+                self.call.receive(self._received)
+
+    def _has_room(self) -> bool:
+        few = len(self._pending) < _WINDOW_REQUESTS
+        return few and self._size < WINDOW_BYTES and self._window.admits(self._count)
+
+    def _resume(self) -> None:
+        """Submits those that were postponed and now fit. Not on this thread, which holds the lock."""
+        window, due = self._window, []
+        window.has_postponed = False
+        for position, (asked, size) in enumerate(list(self._pending)):
+            if isinstance(outcome := asked.answer.outcome, Postponed):
+                if not window.admits(outcome.request.place):
+                    window.has_postponed = True
+                    break
+                due.append((outcome.request, answer := Answer()))
+                self._pending[position] = asked._replace(answer=answer), size
+                if not position:
+                    answer.then(self._advance)
+        if due:
+            self._lane.submit(self._service.ask_again, due)
 
     def _send_ready(self) -> None:
         """The oldest reply, and in a bundle those that are ready behind it."""
@@ -239,9 +290,9 @@ class _Stream:
             replies.append(self._oldest_reply())
             size += len(replies[-1])
             following = self._pending[0][0].answer if self._pending else None
-            more = following is not None and following.outcome is not None
+            more = following is not None and _is_ready(following)
         self._sending = True
-        self._call.send(bundle(replies) if self._bundled else replies[0], self._sent, more)
+        self.call.send(bundle(replies) if self._bundled else replies[0], self._sent, more)
         if following and not more:
             following.then(self._advance)
 
@@ -255,7 +306,7 @@ class _Stream:
                 error_message=f"{error.code}: {error}"[:8000], infer_response={"id": asked.id}
             ).SerializeToString()
         self._size -= size
-        self._reply_size = len(data)
+        self._window.sent_oldest()
         return data
 
     def _end(self) -> None:
@@ -264,6 +315,16 @@ class _Stream:
             self._finished = True
             while self._pending:
                 self._pending.pop()[0].answer.cancel()
+
+
+def _is_ready(answer: Answer) -> bool:
+    return (outcome := answer.outcome) is not None and not isinstance(outcome, Postponed)
+
+
+def _unrouted(cause: Exception) -> Answer:
+    error = explained(cause)
+    UNROUTED.labels(error.code).inc()
+    return Answer(error.with_traceback(None))
 
 
 def _fail(call: Call, error: Exception) -> None:

@@ -3,10 +3,9 @@
 import functools
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from narrowcast.api.budget import Hold
 from narrowcast.api.inference import REGION, SHARED_SIZE, Inference, Parameters, Wishes, apply_parameters, raw
@@ -27,18 +26,23 @@ from narrowcast_client.protos.inference_pb2 import (
 
 _ID, _RAW_OUTPUT = ModelInferResponse.ID_FIELD_NUMBER, ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _STREAM_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
-_Message = TypeVar("_Message", bound=Message)
 
 SHARED_MARK = SHARED_SIZE.encode()  # a message without these bytes has no tensor in shared memory
 
 
 def parse_request(data: Data) -> tuple[ModelInferRequest, Sequence[Data]]:
     """With its raw_input_contents, which the message itself may lack."""
-    return _parse(ModelInferRequest, data, "raw_input_contents")
+    try:
+        return parse_apart(ModelInferRequest, data, "raw_input_contents")
+    except DecodeError:
+        raise malformed(ModelInferRequest) from None
 
 
 def parse_bundle(data: Data) -> Sequence[Data]:
-    messages = _parse(Bundle, data, "messages")[1]
+    try:
+        messages = parse_apart(Bundle, data, "messages")[1]
+    except DecodeError:
+        raise malformed(Bundle) from None
     if len(messages) > MAX_REQUESTS:
         raise InvalidInput(f"a bundle holds at most {MAX_REQUESTS} requests; got {len(messages)}")
     return messages
@@ -94,21 +98,14 @@ def write_response(response: Response, request_id: str, shared: Container[str], 
     return b"".join(parts)
 
 
-def _parse(kind: type[_Message], data: Data, field: str) -> tuple[_Message, Sequence[Data]]:
-    try:
-        return parse_apart(kind, data, field)
-    except DecodeError:
-        raise malformed(kind) from None
-
-
 def _inputs(
     message: ModelInferRequest, blobs: Sequence[Data], inference: Inference
 ) -> Iterator[tuple[str, Array]]:
-    tensors = message.inputs
+    tensors = message.inputs[:]  # a list is quicker to walk than protobuf's container
     if len(blobs) != len(tensors):
         yield from _other_inputs(message, blobs, inference)
         return
-    for tensor, data in zip(tensors, blobs, strict=True):
+    for tensor, data in zip(tensors, blobs[:], strict=True):
         if tensor.HasField("contents"):
             _refuse_contents(tensor, "raw_input_contents")
         yield _raw_input(tensor, data, inference)

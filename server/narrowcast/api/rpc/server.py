@@ -1,6 +1,7 @@
 """Puts the gRPC services on a port."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,8 +15,9 @@ from narrowcast.api.access import Access
 from narrowcast.api.calls import Policy, policies
 from narrowcast.api.ports import join_address, listen
 from narrowcast.api.protocol import Protocol
-from narrowcast.api.rpc.dispatch import Dispatcher
+from narrowcast.api.rpc.dispatch import STOPPING, Dispatcher
 from narrowcast.api.rpc.events import EventLoop
+from narrowcast.api.rpc.hanging_up import hang_up, stop_listening
 from narrowcast.api.rpc.health import HealthService
 from narrowcast.api.rpc.inference import InferenceCalls
 from narrowcast.api.rpc.registry import RegistryService
@@ -25,6 +27,7 @@ from narrowcast_client.protos import POOL, bulk_pb2, inference_pb2, registry_pb2
 
 _INFERENCE = "/inference.GRPCInferenceService"
 _REFLECTION_V1 = "grpc.reflection.v1.ServerReflection"  # the same on the wire as v1alpha
+_MOST_UNSEEN = 1 << 16
 
 
 class RpcServer:
@@ -33,6 +36,9 @@ class RpcServer:
             ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
             ("grpc.max_receive_message_length", settings.max_message_size),
             ("grpc.max_allowed_incoming_connections", settings.max_connections),
+            # gRPC cancels calls past these before we have seen them, and so before we can say why.
+            ("grpc.server.max_pending_requests", _MOST_UNSEEN),
+            ("grpc.server.max_pending_requests_hard_limit", _MOST_UNSEEN),
             # Pings find clients that vanished without closing, so that their calls end.
             ("grpc.keepalive_time_ms", 60_000),
             ("grpc.keepalive_permit_without_calls", 1),
@@ -40,7 +46,8 @@ class RpcServer:
         ]
         refusals = ThreadPoolExecutor(2, "refusal")  # every admitted call runs in a lane instead
         policy = policies(settings)
-        self._server = grpc.server(refusals, [_dispatcher(protocol, access, policy)], options=options)
+        self._dispatcher = _dispatcher(protocol, access, policy)
+        self._server = grpc.server(refusals, [self._dispatcher], options=options)
         self._calls = calls = InferenceCalls(protocol.inference, access, policy, settings)
         self._events = EventLoop(
             self._server,
@@ -71,9 +78,32 @@ class RpcServer:
 
     def stop(self, grace: float) -> threading.Event:
         """Takes no new calls. The event is set once those under way have ended, or the grace has."""
-        drained = self._server.stop(grace)
+        drained = threading.Event()
+        stop_listening(self.port)
+        self._dispatcher.stop()
         self._calls.stop()
+        threading.Thread(target=self._drain, args=(grace, drained), name="drain", daemon=True).start()
         return drained
+
+    def _drain(self, grace: float, drained: threading.Event) -> None:
+        deadline = time.monotonic() + grace
+        try:
+            while time.monotonic() < deadline:
+                # A proxy retries a call whose connection ends but not one that is refused, so that is last.
+                late, busy = self._calls.take_latecomers(), self._busy_peers()
+                if not (hang_up(self.port, busy) or busy):
+                    break
+                for call in late:
+                    call.finish(None, Unavailable.code, STOPPING.encode())
+                time.sleep(0.01)
+            hang_up(self.port, (), patient=False)
+            self._server.stop(0)
+        finally:
+            drained.set()
+
+    def _busy_peers(self) -> list[str]:
+        calls = [*self._calls.under_way(), *self._events.finishing.copy()]  # in the order that a call goes
+        return [*self._dispatcher.busy_peers(), *(call.peer() for call in calls)]
 
 
 def _dispatcher(protocol: Protocol, access: Access, policy: Callable[[str], Policy]) -> Dispatcher:
