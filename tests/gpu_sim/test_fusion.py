@@ -1,11 +1,13 @@
 """What fused transformer layers launch and copy."""
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 import narrowcast
 from benchmarks import exported
 from tests.gpu_sim.support import session_of
+from tests.gpu_sim.test_graphs import warm
 from tests.test_exported import FORMS
 
 PER_LAYER, BESIDES = 13, 12
@@ -44,6 +46,15 @@ def test_fp16_layers_launch_few_kernels_and_read_nothing_from_the_host(
         "onnxruntime runs these as fused ops: 2 Attention, 2 BiasGelu, 5 SkipLayerNormalization"
         in report.notes
     )
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form[2] == "sdpa"], ids="-".join)
+def test_a_staged_fused_model_is_replayed(form, gpu, any_results, tmp_path, monkeypatch):
+    model, feeds = ir.from_proto(converted(tmp_path, form, monkeypatch)[0]), exported.inputs(form[0], 2, 16)
+    with warm(model, feeds, 2, tmp_path / "staged", "fp16") as predictor, gpu.counting() as counts:
+        predictor.run(feeds)
+    assert counts.launches == counts.replays.total() == 1
+    assert counts.replayed.total() <= PER_LAYER * exported.NETWORKS[form[0]].layers + BESIDES
 
 
 def test_the_report_names_no_attention_where_none_was_fused(any_results, tmp_path, monkeypatch):

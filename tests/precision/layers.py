@@ -43,9 +43,9 @@ _CONSTANTS = {
 }
 
 
-def layer(*, inputs="int64[n,t] mask", outputs="", constants=None, **parts):
+def layer(*, inputs="int64[n,t] mask", outputs="", constants=None, opset=18, **parts):
     io = f"(float[n,t,{WIDTH}] x, {inputs}) => (float[n,t,{WIDTH}] y{outputs})"
-    return model_of("\n".join((PARTS | parts).values()), io=io, **_CONSTANTS | (constants or {}))
+    return model_of("\n".join((PARTS | parts).values()), io=io, opset=opset, **_CONSTANTS | (constants or {}))
 
 
 def odd_masks(tokens):

@@ -88,6 +88,16 @@ _ADD = " masked = Add(scores, bias)"
 _CAUSAL = """size = Shape<start = 1>(mask)  square = Concat<axis = 0>(size, size)
     wide = Expand(seen, square)  allowed = Trilu<upper = 0>(wide) """
 _ZEROED = {"softmax": "p = Softmax<axis = -1>(masked)  nan = IsNaN(p)  weights = Where(nan, zero, p)"}
+
+
+def _with_table(scale):
+    mask = """size = Shape<start = 1>(mask)  ends = Concat<axis = 0>(size, size)
+        part = Slice(table, starts, ends, between)  near = Add(scores, part)
+        bias = Where(seen, zero, lowest)  masked = Add(near, bias)"""
+    constants = {"table": normal(HEADS, 16, 16) * scale, "starts": np.array([0, 0])}
+    return {"mask": _KEYS + mask, "constants": constants}
+
+
 MASKS = {
     "a multiple of the lowest number": {"mask": _INVERSE + "bias = Mul(inverse, lowest)" + _ADD},
     "the same, with NaN zeroed": {"mask": _INVERSE + "bias = Mul(inverse, lowest)" + _ADD, **_ZEROED},
@@ -106,6 +116,15 @@ MASKS = {
     "causal, with NaN zeroed": {
         "mask": _KEYS + _CAUSAL + "bias = Where(allowed, zero, nothing)" + _ADD,
         **_ZEROED,
+    },
+    "after a bias for each head": _with_table(1),
+    "given to ONNX's own Attention": {
+        "heads": PARTS["heads"].replace("[0,2,3,1]", "[0,2,1,3]"),
+        "scores": "",
+        "mask": _KEYS + _CAUSAL,
+        "softmax": "",
+        "merge": PARTS["merge"].replace("MatMul(weights, v)", "Attention(q, k, v, allowed)"),
+        "opset": 23,
     },
     "one for all keys": {
         "mask": _KEYS + "first = Slice(seen, start, stop, last)  bias = Where(first, zero, lowest)" + _ADD,
@@ -195,7 +214,9 @@ def test_only_a_true_gelu_becomes_one(cubic, ops):
 
 LOOKALIKES = {
     "a softmax over the queries": {"softmax": "weights = Softmax<axis = 2>(masked)"},
-    "heads joined without their transpose": {"merge": "c0 = MatMul(weights, v)  context = Reshape(c0, like)"},
+    "heads joined without their transpose": {
+        "merge": "c0 = MatMul(weights, v)  like = Shape(x)  context = Reshape(c0, like)"
+    },
     "channels dealt out to the heads in turn": {
         "heads": PARTS["heads"].replace(
             "v2 = Reshape(v1, split)  v = Transpose<perm = [0,2,1,3]>",
@@ -218,6 +239,7 @@ LOOKALIKES = {
     "a causal mask that can swallow one query's scores": {
         "mask": _KEYS + _CAUSAL + "bias = Where(allowed, zero, lowest)" + _ADD
     },
+    "a bias that could uncover a hidden key": _with_table(1e5),
     "a mild fill": {"mask": _KEYS + "masked = Where(seen, scores, one)"},
     "weights that are an output too": {"outputs": f", float[n,{HEADS},t,t] weights"},
     "no second residual sum": {"end": "d0 = MatMul(g, down)  y = LayerNormalization(d0, gain, shift)"},
@@ -226,9 +248,15 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("difference", LOOKALIKES)
 def test_what_only_looks_like_a_layer_is_left_alone(difference):
-    model = layer(**LOOKALIKES[difference] | {"scores": PARTS["scores"] + "  like = Shape(x)"})
+    model = layer(**LOOKALIKES[difference])
     onnx.checker.check_model(model, full_check=True)
     assert fused_of(model) is None
+
+
+@pytest.mark.parametrize("exporter", exported.EXPORTERS)
+def test_token_types_that_never_change_become_a_bias(exporter):
+    fused = fused_of(exported.model("roberta_tiny", exporter))
+    assert "GatherElements" not in {node.op_type for node in fused.graph.node}
 
 
 def test_fusing_holds_no_copy_of_a_weight():

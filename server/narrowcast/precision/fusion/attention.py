@@ -1,5 +1,7 @@
-"""Finds self-attention, from its Softmax outwards."""
+"""Finds self-attention, from its Softmax or from ONNX's own op outwards."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,10 @@ from narrowcast.precision.fusion.nodes import made_by, operands, read_by, reader
 from narrowcast.precision.fusion.sizes import ONE, Dims, Size, Sizes, product
 from narrowcast.precision.fusion.views import REARRANGING, Run, View, behind, follow, joined
 
+_MOST_MASKS = 2  # a bias for relative positions, and the padding's
+_LAST_AXIS_BY_DEFAULT = 13  # the opset
+_PLAIN_ATTRIBUTES = ("scale", "softmax_precision")
+
 
 class Projection(NamedTuple):
     """The queries, keys or values: some columns of a product, head after head."""
@@ -19,18 +25,37 @@ class Projection(NamedTuple):
     columns: tuple[int, ...]
 
 
+class Fill(NamedTuple):
+    """A mask that sets the scores of hidden keys to a number."""
+
+    switch: ir.Value
+    hides: bool  # whether a key is hidden where the switch is true
+    level: float
+
+
 @dataclass(frozen=True)
 class Attention:
     input: ir.Value  # [batch, tokens, channels]
     projections: tuple[Projection, ...]
     heads: int
     scale: float
-    scores: ir.Value  # before any mask
-    masking: ir.Node | None  # the Add or Where that reads them
-    softmax: ir.Node
+    masks: tuple[ir.Value | Fill, ...]  # what is added to the scores or filled into them, in order
     zeroes_nan: bool  # a query with every key at minus infinity gets zeros
+    node: ir.Node  # its Softmax, or ONNX's own Attention
+    scores: ir.Value | None  # before any mask, where they are a value of the graph
     output: ir.Value
     layout: View  # of `output`, within [batch, tokens, heads * head size]
+
+
+class _Core(NamedTuple):
+    """Attention on heads that are already apart."""
+
+    operands: Sequence[ir.Value]  # queries, keys and values
+    scale: float | None  # None for one over the root of the head size
+    masks: tuple[ir.Value | Fill, ...]
+    zeroes_nan: bool
+    scores: ir.Value | None
+    output: ir.Value
 
 
 class _Heads(NamedTuple):
@@ -40,31 +65,24 @@ class _Heads(NamedTuple):
     scale: float
 
 
-def attention_at(softmax: ir.Node, sizes: Sizes) -> Attention | None:
-    masked, weights = operands(softmax)[0], softmax.outputs[0]
-    shape = sizes.shape(masked)
-    if shape is None or softmax.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
+def attention_at(node: ir.Node, sizes: Sizes) -> Attention | None:
+    op = op_of(node)
+    core = _spelled_out(node, sizes) if op == "Softmax" else _whole(node) if op == "Attention" else None
+    if core is None:
         return None
-    masking = made_by(masked, "Add", "Where")
-    sides = [masked] if masking is None else operands(masking)[-2:]
-    found = [(side, *origin) for side in sides if (origin := _product_behind(side))]
-    zeroed = _without_nan(weights)
-    mixing = read_by(zeroed or weights, "MatMul")
-    if len(found) != 1 or mixing is None or mixing.inputs[0] is not (zeroed or weights):
-        return None
-    scores, comparing, scale = found[0]
-    query, value = _heads(operands(comparing)[0], sizes), _heads(operands(mixing)[1], sizes)
-    key = _heads(operands(comparing)[1], sizes, transposed=True)
+    query, value = _heads(core.operands[0], sizes), _heads(core.operands[2], sizes)
+    key = _heads(core.operands[1], sizes, transposed=op == "Softmax")
     if query is None or key is None or value is None:
         return None
     if any((part.input, part.shape) != (query.input, query.shape) for part in (key, value)):
         return None
     (batch, tokens, _), size = sizes.shape(query.input) or (), query.shape[-1]
-    heads, scale = len(query.projection.columns) // size.number, scale * query.scale * key.scale
-    # The mask must not stretch the scores, and no other operand may be hidden in the scale.
-    if sizes.shape(mixing.outputs[0]) != query.shape or value.scale != 1 or scale <= 0:
+    heads = len(query.projection.columns) // size.number
+    scale = (size.number**-0.5 if core.scale is None else core.scale) * query.scale * key.scale
+    # The result has another shape if a mask stretches the scores.
+    if sizes.shape(core.output) != query.shape or value.scale != 1 or scale <= 0:
         return None
-    if masking is not None and query.shape[:-2] != (batch, Size(heads)):
+    if (core.masks or op == "Attention") and query.shape[:-2] != (batch, Size(heads)):
         return None
     layout = View.plain((batch, tokens, Size(heads), size)).transposed([0, 2, 1, 3]).reshaped(query.shape)
     if layout is None:
@@ -74,21 +92,61 @@ def attention_at(softmax: ir.Node, sizes: Sizes) -> Attention | None:
         projections=(query.projection, key.projection, value.projection),
         heads=heads,
         scale=scale,
-        scores=scores,
-        masking=masking,
-        softmax=softmax,
-        zeroes_nan=zeroed is not None,
-        output=mixing.outputs[0],
+        masks=core.masks,
+        zeroes_nan=core.zeroes_nan,
+        node=node,
+        scores=core.scores,
+        output=core.output,
         layout=layout,
     )
 
 
-def _product_behind(scores: ir.Value) -> tuple[ir.Node, float] | None:
+def _whole(node: ir.Node) -> _Core | None:
+    changed = any(one.value for name, one in node.attributes.items() if name not in _PLAIN_ATTRIBUTES)
+    if changed or any(node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
+        return None
+    given = operands(node)
+    masks = (Fill(mask, False, -math.inf) if mask.dtype == ir.DataType.BOOL else mask for mask in given[3:])
+    return _Core(given[:3], node.attributes.get_float("scale"), tuple(masks), True, None, node.outputs[0])
+
+
+def _spelled_out(softmax: ir.Node, sizes: Sizes) -> _Core | None:
+    masked, weights = operands(softmax)[0], softmax.outputs[0]
+    rank = len(sizes.shape(masked) or ())
+    default = -1 if softmax.graph and softmax.graph.opset_imports[""] >= _LAST_AXIS_BY_DEFAULT else 1
+    if softmax.attributes.get_int("axis", default) not in (-1, rank - 1):
+        return None
+    zeroed = _without_nan(weights)
+    mixing, unmasked = read_by(zeroed or weights, "MatMul"), _unmasked(masked, _MOST_MASKS)
+    if unmasked is None or mixing is None or mixing.inputs[0] is not (zeroed or weights):
+        return None
+    scores, masks = unmasked
+    comparing, scale = _unscaled(scores)
+    assert comparing is not None
+    given = [*operands(comparing), operands(mixing)[1]]
+    return _Core(given, scale, masks, zeroed is not None, scores, mixing.outputs[0])
+
+
+def _unmasked(value: ir.Value, most: int) -> tuple[ir.Value, tuple[ir.Value | Fill, ...]] | None:
+    """The scaled product behind `value`, and the masks on the way."""
+    if _unscaled(value)[0] is not None:
+        return value, ()
+    if not most or (node := made_by(value, "Add", "Where")) is None:
+        return None
+    *switch, first, second = operands(node)
+    for scores, term in ((first, second), (second, first)):
+        level = scalar(term)
+        mask = term if not switch else None if level is None else Fill(switch[0], term is first, level)
+        if mask is not None and (earlier := _unmasked(scores, most - 1)):
+            return earlier[0], (*earlier[1], mask)
+    return None
+
+
+def _unscaled(scores: ir.Value) -> tuple[ir.Node | None, float]:
     scale = 1.0
     while step := scaled(scores):
         scores, scale = step[0], scale * step[1]
-    node = made_by(scores, "MatMul")
-    return None if node is None else (node, scale)
+    return made_by(scores, "MatMul"), scale
 
 
 def _without_nan(weights: ir.Value) -> ir.Value | None:

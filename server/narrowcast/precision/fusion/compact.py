@@ -1,38 +1,28 @@
 """Rebuilds a mask without its repeats, and without the parts of it that are the same for every request."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.axes import ELEMENTWISE
-from narrowcast.precision.edits import constant, op_of
-from narrowcast.precision.fusion.nodes import operands, scalar
+from narrowcast.precision.edits import op_of
+from narrowcast.precision.fusion.nodes import operands
 from narrowcast.precision.fusion.sizes import ONE, ZERO
-from narrowcast.precision.fusion.views import REARRANGING, View, behind, counting, follow
+from narrowcast.precision.fusion.uniform import Uniform
+from narrowcast.precision.fusion.views import View, behind, follow
 from narrowcast.precision.fusion.writer import Writer
-from narrowcast.tensors import Array
 
 RANK = 4  # batch, heads, queries, keys
 Layout = tuple[int | None, ...]  # for each of those, the axis of a value that lies there, from its end
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "And": np.logical_and,
-    "Equal": np.equal,
-    "Mul": np.multiply,
-    "Not": np.logical_not,
-    "Sub": np.subtract,
-}
+# The ops that masks are computed with. Each broadcasts all of its operands together.
+_BROADCASTING = ("Add", "And", "Cast", "Equal", "Greater", "Less", "Mul", "Neg", "Not", "Or", "Sub", "Where")
 
 
 class Compactor:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._sizes = writer, writer.sizes
         self._placed = cache(self._place)
-        self._uniform = cache(self._sole_number)
+        self._uniform = Uniform(writer.sizes)
 
     def __call__(self, value: ir.Value) -> ir.Value | None:
         """A scalar, or a tensor of four axes, that broadcasts to the same. None if its shape is unknown."""
@@ -58,7 +48,7 @@ class Compactor:
             return self._placed(given[0], layout)
         if op == "And" and len(varying := [value for value in given if not self._uniform(value)]) == 1:
             return self._placed(varying[0], layout)
-        if op not in ELEMENTWISE or "uantize" in op or op == "Clip":  # some of their operands are no tensors
+        if op not in _BROADCASTING:
             return None
         placed = [self._placed(value, layout) for value in given]
         return None if None in placed else self._writer.like(node, *placed)
@@ -81,28 +71,3 @@ class Compactor:
             value = self._writer.add("Squeeze", value, axes=dropped)
         added = [place for place, axis in enumerate(layout) if axis is None]
         return self._writer.add("Unsqueeze", value, axes=added) if added else value
-
-    def _sole_number(self, value: ir.Value) -> Array | None:
-        """The number that every element holds."""
-        if (array := constant(value)) is not None:
-            same = array.size and array.dtype.kind in "biuf" and (array == array.flat[0]).all()
-            return np.array(array.flat[0]) if same else None
-        if (node := value.producer()) is None or value.dtype is None:
-            return None
-        op, given = op_of(node), operands(node)
-        if op == "ConstantOfShape":
-            fill = node.attributes.get_tensor("value")
-            return np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
-        if op == "GreaterOrEqual" and scalar(given[1]) == 0 and counting(given[0], self._sizes):
-            return np.array(True)
-        if op not in (*REARRANGING, *_ARITHMETIC, "Cast", "Where"):
-            return None
-        if (first := self._uniform(given[0])) is None or op in REARRANGING:
-            return first
-        if op == "Where":
-            return self._uniform(given[1 if first else 2])
-        if op == "Cast":
-            return first.astype(value.dtype.numpy())
-        numbers = [self._uniform(one) for one in given]
-        with np.errstate(all="ignore"):
-            return None if any(n is None for n in numbers) else np.array(_ARITHMETIC[op](*numbers))

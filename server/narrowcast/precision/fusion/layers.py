@@ -39,7 +39,7 @@ class Layer:
 
 
 def find_layers(graph: ir.Graph, norms: list[Norm], sizes: Sizes) -> list[Layer]:
-    attentions = (attention_at(node, sizes) for node in graph if op_of(node) == "Softmax")
+    attentions = (attention_at(node, sizes) for node in graph)
     order = {node: place for place, node in enumerate(graph)}
     return [layer for one in attentions if one and (layer := _layer(one, norms, order, sizes))]
 
@@ -84,7 +84,7 @@ def _layer(attention: Attention, norms: list[Norm], order: dict[ir.Node, int], s
     else:
         return None
     # If something else reads the attention weights, say, they must be computed anyway.
-    weights = nodes_between(attention.scores, attention.output)
+    weights = nodes_between(attention.scores or attention.output, attention.output)
     if any(node.outputs[0].is_graph_output() for node in weights):
         return None
     return Layer(attention, token, first, middle, products[0], activation, second, before, after, nodes)

@@ -15,16 +15,17 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.precision.edits import constant, op_of
-from narrowcast.precision.fusion.attention import Attention
+from narrowcast.precision.fusion.attention import Attention, Fill
 from narrowcast.precision.fusion.compact import Compactor
-from narrowcast.precision.fusion.nodes import made_by, operands, other, scalar
+from narrowcast.precision.fusion.nodes import made_by, operands, scalar
 from narrowcast.precision.fusion.sizes import ONE
-from narrowcast.precision.fusion.views import REARRANGING
+from narrowcast.precision.fusion.views import REARRANGING, behind
 from narrowcast.precision.fusion.writer import Writer
 
 _FLOOR = -(2.0**15)  # exact in every type, and a score can be added to it in fp16
 _SWALLOWS = 2.0**27  # from here on, fp32 rounds to multiples of 16
 _HIDES = -1e4  # a score that is set to this gets no weight beside a real one
+_SMALL = 2.0**10
 _MODEST = (*REARRANGING, "Add", "Cast", "Mul", "Neg", "Sub", "Where")  # these keep small numbers small
 
 
@@ -44,16 +45,28 @@ class Masks:
 
     def of(self, attention: Attention) -> Mask | None:
         """None if no fused attention can mean the same."""
-        if (node := attention.masking) is None:
+        if not attention.masks:
             return Mask()
-        if node.op_type == "Where":
-            condition, if_true, if_false = operands(node)
-            level = scalar(if_false if if_true is attention.scores else if_true)
-            switch = self._compact(condition)
-            if switch is None or level is None or level > _HIDES:
+        *tables, last = attention.masks
+        mask = self._filled(attention, last) if isinstance(last, Fill) else self._biased(attention, last)
+        for table in tables:
+            if mask is None or isinstance(table, Fill) or not _is_small_table(table):
                 return None
-            return self._switched(attention, switch, if_false is attention.scores, level)
-        if (bias := self._compact(other(node, attention.scores))) is None:
+            if (term := self._compact(table)) is None:
+                return None
+            total = term if mask.bias is None else self._writer.add("Add", mask.bias, term, lead=True)
+            mask = mask._replace(bias=total if mask.bias else self._spread(attention, total))
+        return mask
+
+    def _filled(self, attention: Attention, fill: Fill) -> Mask | None:
+        if (switch := self._compact(fill.switch)) is None or fill.level > _HIDES:
+            return None
+        if (number := scalar(switch)) is not None:
+            return Mask() if bool(number) != fill.hides else None
+        return self._switched(attention, switch, fill.hides, fill.level)
+
+    def _biased(self, attention: Attention, term: ir.Value) -> Mask | None:
+        if (bias := self._compact(term)) is None:
             return None
         if (number := scalar(bias)) is not None:
             return Mask() if number == 0 else None
@@ -136,3 +149,9 @@ def _may_be_extreme(bias: ir.Value) -> bool:
             pending += floats - seen
             seen |= floats
     return False
+
+
+def _is_small_table(bias: ir.Value) -> bool:
+    """Whether it is only drawn from constants that are too small to uncover a hidden key."""
+    table = constant(behind(bias)[0])
+    return table is not None and bool((np.abs(table) < _SMALL).all())

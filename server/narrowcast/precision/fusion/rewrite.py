@@ -15,7 +15,12 @@ from narrowcast.precision.fusion.masks import Mask, Masks
 from narrowcast.precision.fusion.nodes import made_by, operands
 from narrowcast.precision.fusion.norms import Norm, find_norms
 from narrowcast.precision.fusion.sizes import ONE, Sizes
-from narrowcast.precision.fusion.surroundings import fold_fixed_sizes, settle_shapes, without_class_token
+from narrowcast.precision.fusion.surroundings import (
+    embedding_terms,
+    fold_fixed_sizes,
+    settle_shapes,
+    without_class_token,
+)
 from narrowcast.precision.fusion.writer import Writer
 from narrowcast.precision.inference import opset_of
 from narrowcast.tensors import Array
@@ -38,7 +43,9 @@ def fuse(model: ir.Model, keep: Callable[[ir.Node], bool] = lambda _: False) -> 
 
     A layer with any node to `keep` stays as it is. The result has yet to be proved.
     """
-    if opset_of(model) < _FIRST_OPSET or not any(node.op_type == "Softmax" for node in model.graph):
+    if opset_of(model) < _FIRST_OPSET or not {"Attention", "Softmax"} & {
+        node.op_type for node in model.graph
+    }:
         return None
     model = model.clone()
     fold_fixed_sizes(model)
@@ -95,12 +102,12 @@ def _attention(attention: Attention, mask: Mask, writer: Writer) -> ir.Value:
     (context,) = writer.fused(
         "Attention",
         [tokens, weights, biases, None, None, mask.bias],
-        str(attention.softmax.name),
+        str(attention.node.name),
         num_heads=attention.heads,
         scale=attention.scale,
     )
     inner = (attention.input, attention.output, attention.scores, *(part.dense.output for part in parts))
-    writer.stands_for[str(context.name)] = [str(value.name) for value in inner]
+    writer.stands_for[str(context.name)] = [str(value.name) for value in inner if value is not None]
     if mask.empty is not None:
         context = writer.add("Where", mask.empty, writer.constant(0), context)
         writer.stands_for[str(context.name)] = [str(attention.input.name), str(attention.output.name)]
@@ -138,7 +145,8 @@ def _activation(layer: Layer, writer: Writer) -> None:
     dense, result = layer.widening, layer.activation[-1].outputs[0]
     if (op := gelu_op(dense.output, layer.activation)) is not None:
         zeros = writer.weight(dense.width, (dense.width,), lambda: _vector(None, dense.width))
-        inputs = [dense.node.outputs[0], dense.bias or zeros]
+        product = dense.node.outputs[0]
+        inputs = [product, zeros if product is dense.output else dense.bias]
         writer.replace(result, writer.fused(op, inputs, str(layer.activation[-1].name))[0], dense.output)
 
 
@@ -148,23 +156,22 @@ def _opening(norm: Norm, writer: Writer, keep: Callable[[ir.Node], bool]) -> Non
     The lookups stay standard Gathers, whose indices can be guarded: the fused kernel for them checks none.
     """
     add, sizes = made_by(norm.input, "Add"), writer.sizes
-    parts = _parts(norm)
-    if any(map(keep, parts)):
+    if any(map(keep, _parts(norm))):
         return
-    if len(parts) == 1:
+    if made_by(norm.output, "LayerNormalization"):
         writer.lead(norm.output)
     if add is None or keep(add):
         return
     writer.lead(norm.input)
-    shape = sizes.shape(norm.input) or ()
-    for term, skip in (operands(add), operands(add)[::-1]):
-        *rows, tokens, channels = (ONE, ONE, *(sizes.shape(skip) or ()))[-3:]
-        fits = rows[0] in (ONE, shape[0]) and channels == shape[2] and sizes.agree(tokens, shape[1])
+    shape, (terms, bias) = sizes.shape(norm.input) or (), embedding_terms(add, writer, keep)
+    for term, skip in (terms, terms[::-1]):
+        rows, tokens, channels = (ONE, ONE, ONE, *(sizes.shape(skip) or ()))[-3:]
+        fits = rows in (ONE, shape[0]) and channels == shape[2] and sizes.agree(tokens, shape[1])
         if sizes.shape(term) != shape or not fits or len(sizes.shape(skip) or ()) < 2:
             continue
-        if terms := without_class_token(term, writer):
-            term, skip = terms[0], _sum(terms[1], skip, writer)
-        _skip_norm(norm, term, skip, None, writer)
+        if parts := without_class_token(term, writer):
+            term, skip = parts[0], _sum(parts[1], skip, writer)
+        _skip_norm(norm, term, skip, bias, writer)
         return
 
 

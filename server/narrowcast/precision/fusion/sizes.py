@@ -28,7 +28,7 @@ _REGROUPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 @dataclass(frozen=True)
 class Size:
-    """A whole number times some free sizes, each of which is at least 1."""
+    """A whole number times some free sizes, none of which is negative."""
 
     number: int
     free: tuple[str, ...] = ()
@@ -143,7 +143,9 @@ class Sizes:
                 return [tuple(first[axis] for axis in node.attributes.get_ints("perm", range(rank)[::-1]))]
             case "MatMul" if min(map(len, shapes)) > 1:
                 return [(*self._broadcast(first[:-2], shapes[1][:-2]), first[-2], shapes[1][-1])]
-            case "Gemm":
+            case "Attention" if rank == 4:
+                return [(*first[:-1], shapes[2][-1])]
+            case "Gemm" if rank == 2:
                 return [(first[number("transA", 0)], shapes[1][1 - number("transB", 0)])]
             case "Conv":
                 rest = [self._facts.size(node.outputs[0], axis) for axis in range(2, rank)]
@@ -269,7 +271,7 @@ def _combined(op: str, a: Size, b: Size) -> Size | None:
         case "Mod":
             return Size(a.number % b.number) if fixed and a.number >= 0 and b.number > 0 else None
         case "Equal":
-            return Size(int(a == b)) if fixed or a == b or a.number * b.number <= 0 else None
+            return Size(int(a == b)) if fixed or a == b or a.number * b.number < 0 else None
     return Size(a.number + (b.number if op == "Add" else -b.number)) if fixed else None
 
 

@@ -1,5 +1,7 @@
 """Simplifies what leads up to the layers, where a GPU would launch needless kernels or wait for the host."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,6 +9,7 @@ from narrowcast.precision.edits import Names, add_constant, constant, is_constan
 from narrowcast.precision.fold_constants import fold_constants
 from narrowcast.precision.fusion.nodes import made_by, operands
 from narrowcast.precision.fusion.sizes import ONE, Sizes
+from narrowcast.precision.fusion.uniform import Uniform
 from narrowcast.precision.fusion.writer import Writer
 
 _SHAPE_OPERANDS = {"Expand": 1, "Reshape": 1, "Resize": 3}
@@ -44,6 +47,33 @@ def settle_shapes(nodes: list[ir.Node], writer: Writer) -> None:
         else:
             continue
         node.replace_input_with(position, settled)
+
+
+def embedding_terms(
+    add: ir.Node, writer: Writer, keep: Callable[[ir.Node], bool]
+) -> tuple[list[ir.Value], ir.Value | None]:
+    """The two terms of a sum, and a third as a bias if it looks up the same row for every token.
+
+    A model that takes no token types looks up the first type so.
+    """
+    uniform = Uniform(writer.sizes)
+    for inner, outer in (operands(add), operands(add)[::-1]):
+        earlier = made_by(inner, "Add")
+        terms = [] if earlier is None or keep(earlier) else [*operands(earlier), outer]
+        for place, term in enumerate(terms):
+            lookup = made_by(term, "Gather")
+            if lookup is None or keep(lookup) or lookup.attributes.get_int("axis"):
+                continue
+            table, row = constant(lookup.inputs[0]), uniform(operands(lookup)[1])
+            channels = (writer.sizes.shape(add.outputs[0]) or ())[-1].number
+            if (
+                table is not None
+                and table.shape[1:] == (channels,)
+                and row is not None
+                and 0 <= row < len(table)
+            ):
+                return terms[:place] + terms[place + 1 :], writer.constant(table[row])
+    return operands(add), None
 
 
 def without_class_token(value: ir.Value, writer: Writer) -> tuple[ir.Value, ir.Value] | None:
