@@ -57,6 +57,14 @@ def test_a_staged_fused_model_is_replayed(form, gpu, any_results, tmp_path, monk
     assert counts.replayed.total() <= PER_LAYER * exported.NETWORKS[form[0]].layers + BESIDES
 
 
+def test_a_text_longer_than_the_table_of_positions_fails(any_results, tmp_path, monkeypatch):
+    """At twice the length, a kernel that only compared the numbers of elements would wrap around."""
+    session = session_of(converted(tmp_path, ("bert_tiny", "dynamo", "sdpa"), monkeypatch)[0])
+    for tokens in (129, 256):
+        with pytest.raises(Exception, match="SkipLayerNormalization"):
+            session.run(None, exported.inputs("bert_tiny", 2, tokens))
+
+
 def test_the_report_names_no_attention_where_none_was_fused(any_results, tmp_path, monkeypatch):
     _, report = converted(tmp_path, ("vit_tiny", "dynamo", "eager"), monkeypatch, black_list="Softmax")
     assert not any("Attention" in note for note in report.notes)

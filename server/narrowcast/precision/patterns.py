@@ -87,8 +87,7 @@ def residual_sums(model: ir.Model) -> set[ir.Node]:
 def fusable(model: ir.Model, fusing: Fusing) -> set[ir.Node]:
     """The parts of those kernels that the lists would leave in fp32.
 
-    Engines run each of these as one kernel, which sums in fp32 whatever its type, but only if no Cast
-    stands in the middle.
+    An engine may run each of these as one kernel, but only if no Cast stands in the middle.
     """
     if fusing is Fusing.NONE:
         return set()

@@ -25,7 +25,7 @@ from narrowcast.precision.fusion.writer import Writer
 _FLOOR = -(2.0**15)  # exact in every type, and a score can be added to it in fp16
 _SWALLOWS = 2.0**27  # from here on, fp32 rounds to multiples of 16
 _HIDES = -1e4  # a score that is set to this gets no weight beside a real one
-_SMALL = 2.0**10
+_SMALL = 2.0**10  # beside the floor
 _MODEST = (*REARRANGING, "Add", "Cast", "Mul", "Neg", "Sub", "Where")  # these keep small numbers small
 
 
@@ -41,7 +41,6 @@ class Masks:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._sizes = writer, writer.sizes
         self._compact = Compactor(writer)
-        self._lengths: dict[object, ir.Value] = {}
 
     def of(self, attention: Attention) -> Mask | None:
         """None if no fused attention can mean the same."""
@@ -89,11 +88,13 @@ class Masks:
             return None
         bias = add("Where", switch, *((floor, constant(0)) if hides else (constant(0), floor)), lead=True)
         top = add("Squeeze", add("ReduceMax", bias, axes=[3], lead=True), axes=[1])
+        # `top` is the floor where no key is seen, so the diagonal stands out only in the other rows.
         mixing = add("Softmax", add("Where", self._diagonal(attention), top, floor), axis=2, lead=True)
         empty = add("Cast", top, to=int(ir.DataType.BOOL))
         return Mask(self._spread(attention, bias), mixing if averages else None, empty if zeroes else None)
 
     def _added(self, attention: Attention, given: ir.Value) -> Mask | None:
+        """Any other bias. It is shifted and clamped in fp32, where it was computed."""
         add, constant = self._writer.add, self._writer.constant
         shape, extreme = self._sizes.shape(given), _may_be_extreme(given)
         if not shape or (extreme and shape[1:3] != (ONE, ONE)):
@@ -112,10 +113,7 @@ class Masks:
     def _length(self, attention: Attention) -> ir.Value:
         """The number of tokens, as a tensor of one element."""
         _, tokens, _ = self._sizes.shape(attention.input) or ()
-        if tokens not in self._lengths:
-            value, axis = self._sizes.origins.get(tokens, (attention.input, 1))
-            self._lengths[tokens] = self._writer.size(tokens, value, axis)
-        return self._lengths[tokens]
+        return self._writer.size(tokens)
 
     def _spread(self, attention: Attention, bias: ir.Value) -> ir.Value:
         """The kernels repeat a bias over the batch and the heads, but not over the queries."""

@@ -43,9 +43,8 @@ def fuse(model: ir.Model, keep: Callable[[ir.Node], bool] = lambda _: False) -> 
 
     A layer with any node to `keep` stays as it is. The result has yet to be proved.
     """
-    if opset_of(model) < _FIRST_OPSET or not {"Attention", "Softmax"} & {
-        node.op_type for node in model.graph
-    }:
+    attends = any(node.op_type in ("Attention", "Softmax") for node in model.graph)
+    if not attends or opset_of(model) < _FIRST_OPSET:
         return None
     model = model.clone()
     fold_fixed_sizes(model)

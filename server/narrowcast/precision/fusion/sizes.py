@@ -71,15 +71,13 @@ class Sizes:
         self._contents: dict[ir.Value, Array] = {}
         self._cut_from: dict[Size, Size] = {}  # of a slice that ends at a free size, or at the table's end
         self._largest_of: dict[Size, frozenset[Size]] = {}  # of free sizes that were broadcast together
-        self.origins: dict[Size, tuple[ir.Value, int]] = {}  # an input and axis that has each free size
+        self.origins: dict[Size, tuple[ir.Value, int]] = {}  # the first value and axis to have each size
         for value in self._facts.inputs:
             if (shape := self._facts.shape(value)) is not None:
-                dims = self._shapes[value] = tuple(
-                    Size(1, (f"input {dim}",)) if is_size_name(dim) else self._fixed_or_new(dim)
-                    for dim in shape
+                named = [Size(1, (f"input {dim}",)) if is_size_name(dim) else None for dim in shape]
+                self._note(
+                    value, tuple(a or self._fixed_or_new(b) for a, b in zip(named, shape, strict=True))
                 )
-                for axis, size in enumerate(dims):
-                    self.origins.setdefault(size, (value, axis))
         for node in model.graph:
             self.visit(node)
 
@@ -107,12 +105,17 @@ class Sizes:
             if shape is None and (known := self._facts.shape(value)) is not None:
                 shape = tuple(map(self._fixed_or_new, known))
             if shape is not None:
-                self._shapes[value] = shape
+                self._note(value, shape)
         try:
             if (array := self._result_contents(node)) is not None and None not in array:
                 self._contents[node.outputs[0]] = array
         except (IndexError, ValueError):
             pass
+
+    def _note(self, value: ir.Value, shape: Dims) -> None:
+        self._shapes[value] = shape
+        for axis, size in enumerate(shape):
+            self.origins.setdefault(size, (value, axis))
 
     def _fixed_or_new(self, size: int | str | None = None) -> Size:
         return Size(size) if isinstance(size, int) else Size(1, (f"size {next(self._serial)}",))

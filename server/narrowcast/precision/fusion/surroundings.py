@@ -8,7 +8,7 @@ import onnx_ir as ir
 from narrowcast.precision.edits import Names, add_constant, constant, is_constant, is_fp32, op_of
 from narrowcast.precision.fold_constants import fold_constants
 from narrowcast.precision.fusion.nodes import made_by, operands
-from narrowcast.precision.fusion.sizes import ONE, Sizes
+from narrowcast.precision.fusion.sizes import ONE, Size, Sizes
 from narrowcast.precision.fusion.uniform import Uniform
 from narrowcast.precision.fusion.writer import Writer
 
@@ -32,6 +32,10 @@ def fold_fixed_sizes(model: ir.Model) -> None:
 def settle_shapes(nodes: list[ir.Node], writer: Writer) -> None:
     """Writes each computed shape operand as a constant, or as constants beside the inputs' own sizes."""
     sizes = writer.sizes
+
+    def of_input(size: Size) -> bool:
+        return size in sizes.origins and sizes.origins[size][0].is_graph_input()
+
     for node in nodes:
         position = _SHAPE_OPERANDS.get(op_of(node), len(node.inputs))
         if position >= len(node.inputs) or is_constant(node.inputs[position]):
@@ -41,9 +45,8 @@ def settle_shapes(nodes: list[ir.Node], writer: Writer) -> None:
         shape = sizes.shape(node.outputs[0]) or ()
         if node.op_type == "Reshape" and sum(not size.fixed for size in shape) == 1:
             settled = writer.constant([size.fixed or -1 for size in shape], np.int64)
-        elif all(size in sizes.origins for size in target if size.free):
-            parts = [writer.size(size, *sizes.origins.get(size, (node.outputs[0], 0))) for size in target]
-            settled = writer.add("Concat", *parts, axis=0)
+        elif all(of_input(size) for size in target if size.free):
+            settled = writer.add("Concat", *map(writer.size, target), axis=0)
         else:
             continue
         node.replace_input_with(position, settled)

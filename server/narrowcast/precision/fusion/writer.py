@@ -85,10 +85,11 @@ class Writer:
             self._made[key] = add_constant(self._model.graph, self._names.fresh("fused/constant"), array)
         return self._made[key]
 
-    def size(self, size: Size, value: ir.Value, axis: int) -> ir.Value:
-        """A tensor of one element that holds `size`, which that axis of `value` has."""
+    def size(self, size: Size) -> ir.Value:
+        """A tensor of one element, for a size that is fixed or that some tensor has."""
         if not size.free:
             return self.constant([size.number], np.int64)
+        value, axis = self.sizes.origins[size]
         return self.add("Gather", self.add("Shape", value), self.constant([axis], np.int64))
 
     def weight(self, key: Hashable, shape: Sequence[int], compute: Callable[[], Array]) -> ir.Value:
