@@ -8,6 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from narrowcast.engines.cpu import CpuDevice
+from narrowcast_client import ClientError
 from narrowcast_client.codec import DTYPES
 from tests.networks import matrix, network, normal, relative
 from tests.wire import Wire, output, request
@@ -158,3 +159,17 @@ def test_a_stream_carries_small_and_large_messages_in_order(server):
     sizes = np.random.default_rng(0).choice([1, 3, 10_000, 300_000], 400)
     answers = server.client.infer_many("streamed", ([np.full(n, i, np.float32)] for i, n in enumerate(sizes)))
     assert [(len(each["y"]), each["y"][-1]) for each in answers] == [(n, -i) for i, n in enumerate(sizes)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_axes_that_only_share_a_name_may_differ(server, precision):
+    w = matrix(16, 16, 0)
+    body = "{ m = MatMul(x, w) y = Concat<axis=1>(past, m) }"
+    model = network(f"(float[n, t, 16] x, float[n, t, 16] past) => (float[n, total, 16] y) {body}", w=w)
+    server.upload(name := f"cache-{precision}", model, precision=precision)
+    x, past = normal(2, 1, 16), normal(2, 5, 16, seed=1)
+    answer = server.client.infer(name, {"x": x, "past": past})
+    assert answer.precision == "fp32"
+    np.testing.assert_allclose(answer["y"], np.concatenate([past, x @ w], axis=1), atol=1e-5)
+    with pytest.raises(ClientError, match="batch size 1; expected 2"):
+        server.client.infer(name, {"x": x, "past": past[:1]})

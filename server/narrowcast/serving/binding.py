@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     rows: int
     size: int  # in bytes, strings' contents apart
     batch_key: Hashable | None  # requests with equal keys may be joined; None runs alone
+    uneven: bool = False  # axes that share a name differ, so nothing that was shown of the model covers it
 
 
 def outer_signature(signature: Signature, options: ServingOptions) -> Signature:
@@ -132,39 +133,36 @@ class Binder:
                 raise InvalidInput(f"input {spec.name!r} is missing; expected {spec.datatype} {_shape(spec)}")
 
     def _check_layout(self, feeds: Tensors) -> Layout:
-        sizes: dict[str, tuple[str, int]] = {}  # what a size is called -> the input that set it, and to what
+        sizes: dict[str, int] = {}  # by the name that the model gives an axis
+        batches: dict[str, tuple[str, int]] = {}  # by that name or "": the input that set its rows, and those
+        uneven = False
         for name, array in feeds.items():
             spec = self._inputs[name]
             if array.dtype != DTYPES[spec.datatype]:
                 raise InvalidInput(f"input {name!r} is {datatype_of(array.dtype)}; expected {spec.datatype}")
             self._check_shape(spec, array.shape)
-            ties = [
-                (f"size {symbol!r}", size)
-                for symbol, size in zip(spec.shape or (), array.shape, strict=False)
-                if is_size_name(symbol)
-            ]
-            # First axes with names of their own may differ; such a request runs alone.
-            unnamed = not (spec.shape and is_size_name(spec.shape[0]))
-            if (self._max_rows or (self._batched and unnamed)) and array.ndim and not spec.optional:
-                ties.insert(0, ("batch size", len(array)))
-            for called, size in ties:
-                other, expected = sizes.setdefault(called, (name, size))
-                if size != expected:
+            for symbol, size in zip(spec.shape or (), array.shape, strict=False):
+                uneven |= is_size_name(symbol) and sizes.setdefault(str(symbol), size) != size
+            if (self._max_rows or self._batched) and array.ndim and not spec.optional:
+                # First axes with names of their own may differ; such a request runs alone.
+                own = spec.shape[0] if spec.shape and is_size_name(spec.shape[0]) else ""
+                other, expected = batches.setdefault("" if self._max_rows else str(own), (name, len(array)))
+                if len(array) != expected:
                     raise InvalidInput(
-                        f"input {name!r} of shape {list(array.shape)} has {called} {size}; "
+                        f"input {name!r} of shape {list(array.shape)} has batch size {len(array)}; "
                         f"expected {expected}, as in input {other!r}"
                     )
 
-        first, rows = sizes.get("batch size", ("", 0))
+        first, rows = batches.get("", ("", 0))
         if self._max_rows and rows > self._max_rows:
             raise InvalidInput(f"input {first!r} has {rows} rows; max_batch_size is {self._max_rows}")
         lengths = {len(array) for array in feeds.values() if array.ndim} if self._batched else set()
         rows = max(lengths, default=rows or 1)
         # Independence was shown with the optional inputs left out.
         joinable = len(lengths) == 1 and rows > 0 and not any(self._inputs[name].optional for name in feeds)
-        joinable = joinable and (not self._row_sizes or self._row_sizes.cover(self._inner(feeds)))
+        joinable = joinable and not uneven and (not self._row_sizes or self._row_sizes.cover(self._inner(feeds)))
         key = tuple(sorted((name, array.shape[1:]) for name, array in feeds.items())) if joinable else None
-        return Layout(rows, sum(array.nbytes for array in feeds.values()), key)
+        return Layout(rows, sum(array.nbytes for array in feeds.values()), key, uneven)
 
     def _check_shape(self, spec: TensorSpec, shape: tuple[int, ...]) -> None:
         if spec.shape is not None and (

@@ -75,7 +75,7 @@ class Queue:
 
     def as_text(self, work: Work) -> Text | None:
         """Needs no lock."""
-        padding, (rows, size, key) = self.limits.padding, work.layout
+        padding, (rows, size, key, _) = self.limits.padding, work.layout
         if padding and key is not None and (length := padded_length(work.feeds, padding)):
             return Text(rows, work.feeds[padding.mask].size, length, size)
         return None
@@ -120,12 +120,12 @@ class Queue:
 
     def _alike(self) -> list[int]:
         """The positions of the first request, and of those with its shapes."""
-        chosen, (rows, size, key), limits = [0], self.waiting[0].layout, self.limits
+        chosen, (rows, size, key, _), limits = [0], self.waiting[0].layout, self.limits
         for position in range(1, len(self.waiting) if key is not None else 0):
             if rows >= limits.batch_rows:
                 break
             work = self.waiting[position]
-            more_rows, more_size, other = work.layout
+            more_rows, more_size, other, _ = work.layout
             fits = rows + more_rows <= limits.batch_rows and size + more_size <= limits.batch_size
             if other == key and fits and not work.text:
                 chosen.append(position)

@@ -220,7 +220,7 @@ class Scheduler:
 
 def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tensors:
     """Activations grow with the rows, so a very large request whose rows are independent runs in slices."""
-    rows, size, key = work.layout
+    rows, size, key, _ = work.layout
     if key is None or slice_size is None or size <= slice_size or rows == 1:
         return predictor.run(work.feeds)
     step = max(rows * slice_size // size, 1)

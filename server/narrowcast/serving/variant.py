@@ -60,7 +60,7 @@ class Variant:
         request.inputs = self.binder.read(request.inputs)
         call = _Call(self, request, *self.binder.bind(request.inputs, request.outputs))
         self.last_used = request.arrived
-        if self.backing and (reason := self._needs_fp32(call.feeds, self.backing)):
+        if self.backing and (reason := self._needs_fp32(call.feeds, call.layout, self.backing)):
             call.fall_back(reason)
         else:
             self.scheduler.submit(self.queue, call, start)
@@ -75,9 +75,11 @@ class Variant:
     def overflowed(self, outputs: Tensors) -> bool:
         return not _finite(outputs, self._float_outputs)
 
-    def _needs_fp32(self, feeds: Tensors, backing: Backing) -> str:
+    def _needs_fp32(self, feeds: Tensors, layout: Layout, backing: Backing) -> str:
         if self.demoted:
             return "demoted"
+        if layout.uneven:
+            return "uneven_axes"
         if not _finite(feeds, self._float_inputs):  # lowered kernels do not all pass NaN and infinity on
             return "non_finite_input"
         for name, limit in backing.exact_up_to.items():
