@@ -15,9 +15,11 @@ from narrowcast.graph.guards import add_guards
 from narrowcast.precision import fused as fused_candidates
 from narrowcast.precision.fusion import fuse
 from narrowcast.precision.prepare import prepare
+from tests.engines.test_tensorrt import OnCpu
 from tests.networks import matrix, normal, relative
 from tests.precision.converting import BF16, FP16, FP32, convert
 from tests.precision.layers import HEADS, LOWEST, PARTS, WIDTH, layer, odd_masks
+from tests.precision.test_search import variant
 from tests.test_exported import FORMS
 
 TINY = [form for form in FORMS if "tiny" in form[0]]
@@ -302,6 +304,20 @@ def test_a_fused_layer_can_take_and_give_16_bits(tmp_path):
     result = for_cuda(tmp_path, layer(), PLAIN_FEEDS, keep_io_types=False).model
     assert own_ops(result) == WHOLE_LAYER
     assert "Cast" not in {node.op_type for node in result.graph.node}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_tensorrt_is_never_offered_fused_ops(precision, tmp_path):
+    offered = set()
+
+    class Watched(OnCpu):
+        def load(self, graph):
+            offered.add((graph.plan.engine, bool(own_ops(onnx.load(graph.path, load_external_data=False)))))
+            return super().load(graph)
+
+    shapes = f"x=1x9x{WIDTH}:1x9x{WIDTH}:4x9x{WIDTH},mask=1x9:1x9:4x9"
+    variant(tmp_path, layer(), PLAIN_FEEDS, precision, Watched(), shapes=shapes)
+    assert offered == {("onnxruntime", True), ("onnxruntime", False), ("tensorrt", False)}
 
 
 def test_the_cpu_gets_standard_ops(tmp_path):
