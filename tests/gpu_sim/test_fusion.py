@@ -68,3 +68,14 @@ def test_a_text_longer_than_the_table_of_positions_fails(any_results, tmp_path, 
 def test_the_report_names_no_attention_where_none_was_fused(any_results, tmp_path, monkeypatch):
     _, report = converted(tmp_path, ("vit_tiny", "dynamo", "eager"), monkeypatch, black_list="Softmax")
     assert not any("Attention" in note for note in report.notes)
+
+
+def test_attention_runs_on_a_kernel_that_needs_no_plan_for_a_new_length(
+    gpu, any_results, tmp_path, monkeypatch
+):
+    model = ir.from_proto(converted(tmp_path, ("bert_tiny", "dynamo", "sdpa"), monkeypatch)[0])
+    feeds = exported.inputs("bert_tiny", 2, 16)
+    with warm(model, feeds, 2, tmp_path / "staged", "fp16") as predictor, gpu.counting() as counts:
+        predictor.run(exported.inputs("bert_tiny", 2, 24))
+    assert counts.kernels_named("attention_kernel") == 2, counts.kernels
+    assert not counts.created["cudnn plan"]

@@ -160,7 +160,9 @@ class Binder:
         rows = max(lengths, default=rows or 1)
         # Independence was shown with the optional inputs left out.
         joinable = len(lengths) == 1 and rows > 0 and not any(self._inputs[name].optional for name in feeds)
-        joinable = joinable and not uneven and (not self._row_sizes or self._row_sizes.cover(self._inner(feeds)))
+        joinable = (
+            joinable and not uneven and (not self._row_sizes or self._row_sizes.cover(self._inner(feeds)))
+        )
         key = tuple(sorted((name, array.shape[1:]) for name, array in feeds.items())) if joinable else None
         return Layout(rows, sum(array.nbytes for array in feeds.values()), key, uneven)
 

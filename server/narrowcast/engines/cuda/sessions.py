@@ -19,6 +19,9 @@ from narrowcast.errors import Refused
 # So those and captures take turns. Runs and replays never wait for it.
 LOADING = threading.RLock()
 _MET_A_CAPTURE = re.compile(r"CUDA failure 900\b")
+# Attention's kernels. cuDNN's would build a plan for each new shape, and those from TensorRT keep a table in
+# the arena, where an earlier recording could write over it.
+_FLASH, _MEMORY_EFFICIENT, _UNFUSED = 1, 2, 16
 _T = TypeVar("_T")
 
 
@@ -59,6 +62,7 @@ class Sessions:
             "device_id": str(self.place),
             "use_tf32": "1" if plan.precision == "tf32" else "0",
             "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm at each new shape
+            "sdpa_kernel": str(_FLASH | _MEMORY_EFFICIENT | _UNFUSED),
             "fuse_conv_bias": "1" if plan.optimize and plan.precision in ("fp16", "tf32") else "0",
         }
         if plan.engine != TENSORRT:
