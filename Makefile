@@ -71,10 +71,11 @@ interop: $(INSTALLED) .cache/interop/installed
 		grpcurl sysroot_linux-64=2.39 libstdcxx openssl zlib
 	touch $@
 
-# The endurance tests at full length: about 15 minutes.
+# The endurance tests at full length: about 30 minutes.
 .PHONY: soak
 soak: $(INSTALLED)
-	SOAK=1 $(BIN)/pytest --capture=no tests/operations/test_endurance.py
+	SOAK=1 $(BIN)/pytest --capture=no tests/operations/test_endurance.py tests/operations/test_odd_requests.py \
+		tests/engines/test_openvino.py
 
 # Runs beside Triton, KServe and MLServer, then writes docs/performance.md. Needs a Debian-like x86-64 system
 # with two cores, and a Python of 3.11 or 3.12 with its shared library. `make bench BENCH="real --models minilm"`.

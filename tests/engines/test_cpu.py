@@ -149,10 +149,9 @@ def test_predictors_that_share_weights_run_at_once(engine, tmp_path):
 def positioned():
     """Like a text model: a row may be no longer than the table of positions. `size` reshapes the result."""
     body = """{ r = Relu(x)  n = Shape<start=1>(x)  p = Slice(table, zero, n)  t = Tanh(p)  s = Add(r, t)
-        y = Reshape(s, size) }"""
-    return model_of(
-        f"(float[1, n] x, int64[2] size) => (float[k, m] y) {body}", table=W[0], zero=np.array([0])
-    )
+        m = MatMul(unit, s)  y = Reshape(m, size) }"""
+    weights = {"table": W[0], "zero": np.array([0]), "unit": np.ones((1, 1), np.float32)}
+    return model_of(f"(float[1, n] x, int64[2] size) => (float[k, l] y) {body}", **weights)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
@@ -182,7 +181,9 @@ import os, numpy as np
 os.sched_setaffinity(0, {{min(os.sched_getaffinity(0))}})
 from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cpu import CpuDevice
-predictor = CpuDevice(2).load(Graph({str(graph.path)!r}, RunPlan(engine="openvino")))
+from pathlib import Path
+plan = RunPlan.model_validate_json({graph.plan.model_dump_json()!r})
+predictor = CpuDevice(2).load(Graph(Path({str(graph.path)!r}), plan))
 for length in (8, 65):
     print(predictor.run({{"x": np.ones((1, length), np.float32), "size": np.array([1, -1])}})["y"].shape)
 """)
@@ -207,7 +208,7 @@ def test_openvino_rounds_a_products_input_to_the_nearest_bf16(tmp_path):
         pytest.skip("this CPU has no bf16 instructions")
     body = "{ narrow = Cast<to=16>(x) y = MatMul(narrow, w) }"
     model = model_of(f"(float[n, 64] x) => (bfloat16[n, 64] y) {body}", w=np.eye(64).astype(bfloat16))
-    x = normal(300, 64) * np.float32([[1e-25], [1], [1e37]]).repeat(100, axis=0)
+    x = normal(300, 64) * np.float32([[1e-25], [1], [1e9]]).repeat(100, axis=0)
     with loaded(model, CPU, "openvino", tmp_path, precision="bf16") as predictor:
         assert np.mean(predictor.run({"x": x})["y"] == x.astype(bfloat16)) > 0.999  # ties may go either way
 

@@ -97,8 +97,8 @@ def test_rows_that_depend_on_each_other_are_never_padded(predictor_of):
 
 def test_a_bad_row_does_not_linger_in_the_padding(target, tmp_path):
     device, engine = target
-    body = "{ i = ArgMax<axis=1, keepdims=0>(x) y = Gather(w, i) }"
-    model = model_of(f"(float[n, k] x) => (float[n, 4] y) {body}", w=W)
+    body = "{ i = ArgMax<axis=1, keepdims=0>(x) g = Gather(w, i) y = MatMul(g, same) }"
+    model = model_of(f"(float[n, k] x) => (float[n, 4] y) {body}", w=W, same=np.eye(4, dtype=np.float32))
     one_hot = np.eye(9, dtype=np.float32)
     with closing(device.load(stage(model, device, RunPlan(engine=engine), tmp_path))) as predictor:
         predictor.warm_up({"x": one_hot[:1]}, batch_limit=4)

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from narrowcast.engines.base import RunPlan
+from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.engines.cpu import CpuDevice
 from narrowcast.engines.ort import reference
 from narrowcast.engines.staging import stage
@@ -48,7 +48,10 @@ class Case:
         save_model(model, self.folder / "checked.onnx")
         onnx.checker.check_model(self.folder / "checked.onnx", full_check=True)
         plan = RunPlan(engine=self.engine, precision="int8")
-        return self.device.load(stage(model, self.device, plan, self.folder))
+        graph = stage(model, self.device, plan, self.folder)
+        # Without OpenVINO's guard against wild values, which would hide what the int8 nodes make of them.
+        guards = {name: cause for name, cause in graph.plan.guards.items() if "not finite" not in cause}
+        return self.device.load(Graph(graph.path, graph.plan.model_copy(update={"guards": guards})))
 
     def run(self, x, nodes=None):
         return self.load(nodes).run({"x": x})["y"]

@@ -61,7 +61,8 @@ def test_right_as_served(name, precision, tmp_path):
         answers = list(predictor.run(request).values())
     assert worst_error(in_fp32(path, request), answers) < TOLERANCES[precision]
     assert report.lowered_share > 0
-    assert {file.name for file in (tmp_path / "v").iterdir()} <= {"model.onnx", "cache"}
+    kept = {"model.onnx", "cache", *(part.file for part in graph.plan.parts)}
+    assert {file.name for file in (tmp_path / "v").iterdir()} <= kept
 
 
 def test_a_mask_is_safe_on_inputs_unlike_the_samples(tmp_path):

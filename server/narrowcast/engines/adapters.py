@@ -3,22 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.errors import Refused
-from narrowcast.graph.integers import exact_limits
+from narrowcast.engines.empties import bypass_empty_einsums
 
 _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
-
-
-def openvino_limits(model: ir.Model) -> dict[str, int]:
-    """The magnitude up to which each integer input is exact. Refused if OpenVINO must not see the graph."""
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        if value.dtype == ir.DataType.STRING:
-            raise Refused(f"openvino cannot carry the strings in {value.name!r} unchanged")
-    for value in model.graph.inputs:
-        if value.is_initializer():
-            raise Refused(f"openvino would ignore the optional input {value.name!r}")
-    return exact_limits(model)
 
 
 def skip_norm_casts(model: ir.Model) -> None:
@@ -26,6 +14,21 @@ def skip_norm_casts(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.op_type == "LayerNormalization" and len(node.outputs) == 1 and node.outputs[0].dtype == _BF16:
             node.attributes["stash_type"] = ir.AttrInt64("stash_type", _BF16)
+
+
+def for_onnxruntime(model: ir.Model) -> None:
+    widen_bf16(model)
+    bypass_empty_einsums(model)
+    leave_opset_22(model)
+
+
+def leave_opset_22(model: ir.Model) -> None:
+    """For a graph that computes nothing in bf16, which is all that this opset brought.
+
+    The converter moves there for Conv's sake, and onnxruntime lacks kernels there, such as RoiAlign's.
+    """
+    if model.opset_imports.get("") == 22:
+        model.opset_imports[""] = 21
 
 
 def widen_bf16(model: ir.Model) -> None:

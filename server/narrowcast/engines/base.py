@@ -41,6 +41,16 @@ class RowSizes(Record):
         return tuple(size if self.exact else min(size, 2) for size in sizes) in self.shown
 
 
+class Part(Record):
+    """One of the files, beside the graph's own, that run in turn where no one engine may run all of it."""
+
+    file: str
+    engine: str
+    inputs: tuple[str, ...]
+    guards: dict[str, str]  # as in RunPlan
+    kept: tuple[str, ...]  # the tensors that are still needed after it; of the last, the graph's outputs
+
+
 class RunPlan(Record):
     """How to run a graph file. Stored beside it."""
 
@@ -57,6 +67,7 @@ class RunPlan(Record):
     row_sizes: RowSizes | None = None  # at any other sizes, a request gets no rows but its own
     independent_rows: bool = False  # at some sizes, at least: so at all, if only axis 0 is free
     profile: dict[str, ShapeRange] = {}  # noqa: RUF012 (the shapes that TensorRT's engine is built for)
+    parts: tuple[Part, ...] = ()
 
     @property
     def added_padding(self) -> Padding | None:
@@ -183,9 +194,11 @@ class Device(ABC):
     def takes_untouched(self, model: "ir.Model", engine: str) -> bool:
         """Whether `engine` is safe on the upload itself, which saves staging a copy. Not for overriding."""
         from narrowcast.engines.division import unsafe_divisions
+        from narrowcast.engines.empties import fatal_if_empty
         from narrowcast.engines.sizes import sized_by_request
 
-        return self.checks_indices(engine) and not unsafe_divisions(model) and not sized_by_request(model)
+        hazards = (unsafe_divisions, sized_by_request, fatal_if_empty)
+        return self.checks_indices(engine) and not any(found(model) for found in hazards)
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Rewrites a private copy of the model for `plan.engine`. Raises Refused if it must not run it."""
@@ -194,6 +207,10 @@ class Device(ABC):
     def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         """Like `adapt`, but last, once the guards are in, and only for the file that the engine loads."""
         return plan
+
+    def files(self, model: "ir.Model", plan: RunPlan, name: str) -> tuple[RunPlan, dict[str, "ir.Model"]]:
+        """What to save of the finished model, by file name. `name` has its inputs and outputs."""
+        return plan, {name: model}
 
     def input_memory(self, size: int) -> Array:
         """Bytes for a transport to read a large input into, which a GPU can then fetch with no more copies.

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from narrowcast.engines.base import Device, Graph, Predictor, RunPlan
+from narrowcast.engines.chain import Chain, part_of
 from narrowcast.engines.cores import cpu_flags, cpu_name, usable_cores
 from narrowcast.engines.guarded import guarded
 from narrowcast.engines.unpadded import Unpadded
@@ -57,16 +58,18 @@ class CpuDevice(Device):
         return engine == ONNXRUNTIME
 
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
-        from narrowcast.engines import adapters, nearest
+        from narrowcast.engines.adapters import for_onnxruntime
 
-        if plan.engine == OPENVINO:
-            adapters.skip_norm_casts(model)
-            limits = adapters.openvino_limits(model)
-            if self.native("bf16"):  # elsewhere it drops the casts
-                nearest.round_before_casts(model)
-            return plan.model_copy(update={"exact_up_to": limits})
-        adapters.widen_bf16(model)
+        if plan.engine != OPENVINO:
+            for_onnxruntime(model)
         return plan
+
+    def files(self, model: "ir.Model", plan: RunPlan, name: str) -> tuple[RunPlan, dict[str, "ir.Model"]]:
+        if plan.engine != OPENVINO:
+            return super().files(model, plan, name)
+        from narrowcast.engines.ov_staging.files import openvino_files
+
+        return openvino_files(model, plan, name, native_bf16=self.native("bf16"))
 
     def load(self, graph: Graph) -> Predictor:
         return self._predictors(graph, self.threads // self.slots, 1)[0]
@@ -82,14 +85,7 @@ class CpuDevice(Device):
         return f"{cpu_name()} ({flags}); {runtime_version()}; openvino {self._openvino_version}"
 
     def _predictors(self, graph: Graph, threads: int, count: int) -> list[Predictor]:
-        engine = graph.plan.engine
-        try:
-            module = importlib.import_module(_MODULES[engine])
-        except KeyError:
-            raise Refused(f"the CPU has no engine {engine!r}; it has {', '.join(_MODULES)}") from None
-        except ImportError as error:
-            raise Refused(f"{engine} cannot be imported: {error}") from None
-        predictors = [guarded(one, graph.plan) for one in module.cpu_predictors(graph, threads, count)]
+        predictors = _on_engines(graph, threads, count)
         if padding := graph.plan.skipped_padding:
             # The more threads there are, the less a few places cost beside another run.
             return [Unpadded(one, padding, min(2 * threads, _COARSEST_STEP)) for one in predictors]
@@ -98,3 +94,17 @@ class CpuDevice(Device):
     @cached_property
     def _openvino_version(self) -> str | None:
         return next((found.version for found in metadata.distributions(name=OPENVINO)), None)
+
+
+def _on_engines(graph: Graph, threads: int, count: int) -> list[Predictor]:
+    plan = graph.plan
+    if plan.parts:
+        pools = [_on_engines(part_of(graph, part), threads, count) for part in plan.parts]
+        return [guarded(Chain(graph, links), plan) for links in zip(*pools, strict=True)]
+    try:
+        module = importlib.import_module(_MODULES[plan.engine])
+    except KeyError:
+        raise Refused(f"the CPU has no engine {plan.engine!r}; it has {', '.join(_MODULES)}") from None
+    except ImportError as error:
+        raise Refused(f"{plan.engine} cannot be imported: {error}") from None
+    return [guarded(one, plan) for one in module.cpu_predictors(graph, threads, count)]

@@ -9,7 +9,8 @@ class NodeWriter:
     """Names each after the output of the node that it serves, which is unique, and after its purpose."""
 
     def __init__(self, served: ir.Node, purpose: str = "") -> None:
-        self._prefix = f"{served.outputs[0].name}{purpose and '/'}{purpose}"
+        output = next((value.name for value in served.outputs if value.name), "")  # some are optional
+        self._prefix = f"{output}{purpose and '/'}{purpose}"
         self.nodes: list[ir.Node] = []
 
     def add(

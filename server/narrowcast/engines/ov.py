@@ -42,6 +42,8 @@ class _Port:
         """Shares the array's memory, and keeps it alive. This constructor checks no type."""
         if array.dtype != self.dtype:
             raise TypeError(f"{self.name!r} is {array.dtype}, and the model takes {self.dtype}")
+        if not array.size:  # it would skip the ops that read it, and hand back the last run's results
+            raise ValueError(f"{self.name!r} is empty")
         return openvino.Tensor(dense(array).view(self._label), array.shape, self._type)
 
 
@@ -58,7 +60,8 @@ class _RequestPredictor(Predictor):
             shapes = tuple([feeds[port.name].shape for port in self._inputs])
             results = self._infer(tensors, shapes)
         except Exception as error:
-            raise run_failure(error, feeds) from None
+            # The traceback would hold the spoilt graph for as long as anything holds the error.
+            raise run_failure(error.with_traceback(None), feeds) from None
         return {port.name: array.view(port.dtype) for port, array in zip(self._outputs, results, strict=True)}
 
     def _infer(self, tensors: dict[int, Any], shapes: Shapes) -> Iterable[Array]:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from narrowcast.engines.base import Device, Graph, RunPlan
 from narrowcast.engines.division import defuse_divisions
+from narrowcast.engines.empties import refuse_empty_sequences
 from narrowcast.engines.sizes import guard_sizes
 from narrowcast.graph.files import save_model
 from narrowcast.graph.guards import add_guards
@@ -25,11 +26,14 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
     guards = {} if device.checks_indices(plan.engine) else add_guards(model)
     if device.partitions:  # any other may lack the guard's ops
         guards |= guard_sizes(model)
+        refuse_empty_sequences(model)
     plan = plan.model_copy(update={"guards": guards})
     defuse_divisions(model)  # on any device: it may leave the node to a CPU
     plan = device.finish(model, plan)
     folder.mkdir(parents=True, exist_ok=True)
-    save_model(model, folder / "model.onnx", single_file_bytes=_SINGLE_FILE_BYTES)
+    plan, files = device.files(model, plan, "model.onnx")
+    for name, content in files.items():
+        save_model(content, folder / name, single_file_bytes=_SINGLE_FILE_BYTES)
     # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return Graph(folder / "model.onnx", plan, cache=folder / "cache")

@@ -4,7 +4,7 @@ OpenVINO stores int64 as int32, runs fp64 as fp32, takes some integer ops throug
 its fusions, so all are assumed to), saturates where other engines wrap around, and rounds some quotients.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -31,28 +31,27 @@ _ON_SIZES = frozenset({"Div", "Log", "Pow", "Reciprocal", "ReduceProd"})
 
 
 class _Fault(NamedTuple):
-    where: str
+    node: ir.Node
     problem: str
     sources: int
 
 
-def exact_limits(model: ir.Model) -> dict[str, int]:
+def inexact_nodes(facts: Facts) -> dict[ir.Node, str]:
+    """The nodes that no limit on the inputs would make exact, each with its problem."""
+    ranges = _Narrowed(facts)
+    return {fault.node: fault.problem for fault in reversed(ranges.faults([1] * len(ranges.limited)))}
+
+
+def exact_limits(model: ir.Model, elsewhere: Collection[ir.Node] = ()) -> dict[str, int]:
     """The largest magnitude of each integer input for which every result is exact.
 
-    Leaves out the inputs that their type or their index bounds confine enough. Raises Refused, naming the
-    node, if no limit would do.
+    Leaves out the inputs that their type or their index bounds confine enough, and those that reach only the
+    nodes `elsewhere`, which another engine runs. Raises Refused, naming the node, if no limit would do.
     """
-    facts = Facts(inlined(model))
-    bounds = {bound.input: Span(bound.low, bound.high) for bound in input_bounds(facts)}
-    confined = {value: bounds[value.name] for value in facts.inputs if value.name in bounds}
-    limited = [
-        value
-        for value in facts.inputs
-        if value not in confined and (integer_range(facts.dtype(value)) or (0, 0))[1] >= STORED
-    ]
-    ranges = _Narrowed(facts, confined, limited)
+    ranges = _Narrowed(Facts(inlined(model)), elsewhere)
+    limited = ranges.limited
     if fault := next(iter(ranges.faults([1] * len(limited))), None):
-        raise Refused(f"{fault.where} {fault.problem}")
+        raise Refused(f"{describe(fault.node)} {fault.problem}")
 
     # Inputs that meet in an op share a limit. The groups are independent, so one pass tries a limit for each.
     groups = _merged(fault.sources for fault in ranges.faults([STORED] * len(limited)))
@@ -90,23 +89,44 @@ class _Narrowed(Intervals):
 
     free_count = FREE_COUNT
 
-    def __init__(self, facts: Facts, confined: Mapping[ir.Value, Span], limited: list[ir.Value]) -> None:
+    def __init__(self, facts: Facts, elsewhere: Collection[ir.Node] = ()) -> None:
+        bounds = {bound.input: Span(bound.low, bound.high) for bound in input_bounds(facts)}
+        confined = {value: bounds[value.name] for value in facts.inputs if value.name in bounds}
         super().__init__(facts, confined)
-        self._limited = limited
+        self._elsewhere = {
+            inner
+            for node in elsewhere
+            for inner in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes()))
+        }
+        felt: set[ir.Value | None] = set()
+        for node in reversed(list(facts.model.graph.all_nodes())):
+            if node not in self._elsewhere or not felt.isdisjoint(node.outputs):
+                felt.update(node.inputs, *(inner.inputs for body in subgraphs(node) for inner in body))
+        if not elsewhere:
+            felt.update(facts.inputs)  # the engine carries even those that it only hands back
+        self.limited = [
+            value
+            for value in facts.inputs
+            if value in felt
+            and value not in confined
+            and (integer_range(facts.dtype(value)) or (0, 0))[1] >= STORED
+        ]
         self._nodes = list(facts.model.graph)
         self._faults: list[_Fault] = []
         self._reduced: set[ir.Value | None] = set()
 
     def faults(self, limits: list[int]) -> list[_Fault]:
         """After the first call, only those that the limits have a say in."""
-        for bit, (value, limit) in enumerate(zip(self._limited, limits, strict=True)):
+        for bit, (value, limit) in enumerate(zip(self.limited, limits, strict=True)):
             self.spans[value] = Span(max(-limit, self.whole_type(value).low), limit, Origin.REQUEST, 1 << bit)
         self._faults = []
         self.run(self._nodes)
-        graph = self.facts.model.graph
-        for role, values in (("input", self.facts.inputs), ("output", graph.outputs)):
-            for value in values:
-                self._check(f"{role} {value.name!r}", value, self[value], STORED, at_run_time=True)
+        for value in self.facts.model.graph.outputs:
+            too_large = integer_range(self.facts.dtype(value)) and self[value].magnitude > STORED
+            if too_large and (producer := value.producer()) is not None:
+                self._fault(
+                    producer, f"gives the output {value.name!r}, which needs over 32 bits", self[value]
+                )
         self._nodes = [
             node
             for node in self._nodes
@@ -124,15 +144,13 @@ class _Narrowed(Intervals):
         return [_full_size(span) if span.origin == Origin.SIZE else span for span in found]
 
     def settle(self, node: ir.Node, value: ir.Value, span: Span) -> Span:
-        op, where, operands = op_name(node), describe(node), self.operands(node)
+        op, operands = op_name(node), self.operands(node)
         span = _rescaled(op, value, span, operands)
         at_run_time = span.origin > Origin.CONSTANT
         for position, (source, operand) in enumerate(zip(node.inputs, operands, strict=True)):
             if source is not None:
-                self._check(
-                    where, source, operand, _operand_limit(node, position, operand, span), at_run_time
-                )
-        self._check(where, value, span, _result_limit(node, span), at_run_time)
+                self._check(node, source, operand, _operand_limit(node, position, operand, span), at_run_time)
+        self._check(node, value, span, _result_limit(node, span), at_run_time)
 
         dtype = self.facts.dtype(value)
         if dtype is None or (limits := integer_range(dtype)) is None:
@@ -140,29 +158,30 @@ class _Narrowed(Intervals):
             hopeless = any(operand.magnitude == INF and not operand.sources for operand in operands)
             return span._replace(sources=0) if hopeless and span[:2] == spans.UNBOUNDED else span
         if not span.within(*limits):
-            self._fault(where, f"may wrap around in {dtype.name.lower()}, where the engine saturates", span)
+            self._fault(node, f"may wrap around in {dtype.name.lower()}, where the engine saturates", span)
         if op in ("Div", "Mod") and operands[1].origin == Origin.REQUEST and operands[1].holds(0):
-            self._fault(where, "may divide an integer by zero, which the engine lets pass", operands[1])
+            self._fault(node, "may divide an integer by zero, which the engine lets pass", operands[1])
         # The engine merges a reduction with the elementwise ops after it, and keeps fractions between them.
         merged = op not in _UNMERGED and not self._reduced.isdisjoint(node.inputs)
         if merged or op.startswith(("Reduce", "MatMul")):
             self._reduced.add(value)
         if op == "Div" and at_run_time and (merged or dtype.bitwidth == 8):
-            self._fault(where, "divides integers where the engine rounds instead of truncating", span)
+            self._fault(node, "divides integers where the engine rounds instead of truncating", span)
         return span
 
-    def _check(self, where: str, value: ir.Value, span: Span, largest: float, at_run_time: bool) -> None:
+    def _check(self, node: ir.Node, value: ir.Value, span: Span, largest: float, at_run_time: bool) -> None:
         dtype = self.facts.dtype(value)
         if dtype == ir.DataType.STRING:
-            self._fault(where, "handles strings, which the engine does not", span)
+            self._fault(node, "handles strings, which the engine does not", span)
         elif dtype == ir.DataType.DOUBLE and at_run_time:
-            self._fault(where, "is in fp64, which the engine would run as fp32", span)
+            self._fault(node, "is in fp64, which the engine would run as fp32", span)
         elif integer_range(dtype) and span.magnitude > largest:
             reach = "have no bound" if span.magnitude >= 2**63 - 1 else f"may reach {int(span.magnitude):,}"
-            self._fault(where, f"has integers that {reach}; the engine is exact up to {int(largest):,}", span)
+            self._fault(node, f"has integers that {reach}; the engine is exact up to {int(largest):,}", span)
 
-    def _fault(self, where: str, problem: str, span: Span) -> None:
-        self._faults.append(_Fault(where, problem, span.sources))
+    def _fault(self, node: ir.Node, problem: str, span: Span) -> None:
+        if node not in self._elsewhere:
+            self._faults.append(_Fault(node, problem, span.sources))
 
 
 def _rescaled(op: str, value: ir.Value, span: Span, operands: list[Span]) -> Span:

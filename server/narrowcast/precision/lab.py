@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
+from narrowcast.engines.adapters import leave_opset_22
 from narrowcast.engines.base import Device, Execution, Graph, Predictor, RunPlan
 from narrowcast.engines.cpu import ONNXRUNTIME, CpuDevice
 from narrowcast.engines.staging import stage
@@ -106,7 +107,8 @@ class Lab:
         try:
             if draft.plan is None:
                 graph = Graph(folder / "model.onnx", _EMULATION)
-                save_model(draft.model, graph.path)
+                leave_opset_22(emulation := draft.model.clone())
+                save_model(emulation, graph.path)
                 predictor = CpuDevice().load(graph)
             else:
                 plan = draft.plan.model_copy(update={"independent_rows": self._independent_rows})

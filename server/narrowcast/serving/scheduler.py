@@ -191,6 +191,8 @@ class Scheduler:
             if not isinstance(error, NarrowcastError):
                 _log.exception("the engine failed")
                 error = NarrowcastError(f"the engine failed: {error}")
+            # The frames hold the requests, which will hold the error: a cycle that is seldom collected.
+            error.__traceback__ = error.__context__ = None
             _fail([(work, error) for work in works])
             return
         ended = time.monotonic()

@@ -1,0 +1,1 @@
+"""Decides what of a graph OpenVINO may run, and writes that. Imported only where graphs are converted."""
