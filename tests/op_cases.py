@@ -10,6 +10,8 @@ import onnx
 from onnx import TensorProto as T
 from onnx import helper, numpy_helper
 
+from narrowcast.engines.cores import cpu_flags
+
 words = str.split
 END = 2**63 - 1
 _AXES_AS_OPERAND = {"ReduceSum": 13}  # from that opset; 18 for the other reductions
@@ -458,6 +460,8 @@ UNSHARED = {
     "RoiAlign": _boxes,
     **{op: _recurrent(op, gates) for op, gates in (("GRU", 3), ("LSTM", 4), ("RNN", 1))},
 }
+if "avx512f" not in cpu_flags():
+    UNSHARED |= {name: SHARED.pop(name) for name in ("GroupNormalization", "InstanceNormalization")}
 
 PORTS = {name: ["n", 4, "h", "w"] for name in "xz"}
 USUAL_SHAPE = (2, 4, 6, 6)

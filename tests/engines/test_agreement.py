@@ -145,7 +145,7 @@ def test_any_other_op_is_left_to_onnxruntime_and_the_products_are_not(name, tmp_
         total = g.ReduceSum(g.Abs(g.Cast(results[0], to=1)), keepdims=0)
         return [*results, g.Conv(g.Mul(g.Abs(z), g.Atan(total)), doubling)]
 
-    source = build(between_products, (18,))
+    source = build(between_products, (18, 21))
     graph, answered = compare(source, ir.from_proto(source), tmp_path, 1e-4)
     on_openvino = [part for part in graph.plan.parts if part.engine == "openvino"]
     ops = [node.op_type for part in on_openvino for node in ir.load(graph.path.with_name(part.file)).graph]

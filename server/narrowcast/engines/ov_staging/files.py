@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from narrowcast.engines.adapters import for_onnxruntime, skip_norm_casts
+from narrowcast.engines.adapters import for_onnxruntime, skip_norm_casts, widen_bf16
 from narrowcast.engines.base import Part, RunPlan
 from narrowcast.engines.cpu import ONNXRUNTIME, OPENVINO
 from narrowcast.engines.nearest import round_before_casts
 from narrowcast.engines.ov_staging.split import Turns, outline
-from narrowcast.engines.ov_staging.watch import add_watches
+from narrowcast.engines.ov_staging.watch import add_watches, masks_with_infinity
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.integers import exact_limits
 
@@ -18,6 +18,9 @@ def openvino_files(
     """May change `model`, which has no local functions. Refused if OpenVINO could run nothing of worth."""
 
     def for_openvino(facts: Facts) -> dict[str, str]:
+        if not native_bf16 and masks_with_infinity(facts):
+            widen_bf16(facts.model)  # it would do so too, but make the infinities finite
+            facts = Facts(facts.model)
         guards = add_watches(facts)
         skip_norm_casts(facts.model)
         if native_bf16:  # elsewhere it drops the casts

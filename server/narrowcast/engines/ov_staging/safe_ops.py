@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from narrowcast.engines.cores import cpu_flags
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.walk import op_name, operand
 
@@ -155,8 +156,6 @@ RULES: dict[str, Rule] = {
     "CumSum": Rule(_NUMBERS, _any("exclusive reverse"), fixed=(1,)),
     "LayerNormalization": Rule(FLOATS, _any("axis epsilon stash_type"), holds=_normalizes_last_axis),
     "RMSNormalization": Rule(FLOATS, _any("axis epsilon stash_type"), holds=_normalizes_last_axis),
-    "GroupNormalization": Rule(FLOATS, _any("epsilon num_groups")),
-    "InstanceNormalization": Rule(FLOATS, _any("epsilon")),
     "BatchNormalization": Rule(FLOATS, _any("epsilon momentum") | {"training_mode": (0,)}, holds=_one_result),
     **_each("GlobalAveragePool GlobalMaxPool", Rule(FLOATS)),
     "MaxPool": Rule(
@@ -200,6 +199,9 @@ RULES: dict[str, Rule] = {
     "DepthToSpace": Rule(FLOATS, {"blocksize": ANY, "mode": ("DCR", "CRD")}),
     "SpaceToDepth": Rule(FLOATS, _any("blocksize")),
 }
+if "avx512f" in cpu_flags():  # its AVX2 kernel for these crashes, unless a Conv comes just before
+    RULES["GroupNormalization"] = Rule(FLOATS, _any("epsilon num_groups"))
+    RULES["InstanceNormalization"] = Rule(FLOATS, _any("epsilon"))
 
 
 def objection(node: ir.Node, facts: Facts, from_shapes: Collection[ir.Value]) -> str:

@@ -55,6 +55,13 @@ def add_watches(facts: Facts) -> dict[str, str]:
     return guards
 
 
+def masks_with_infinity(facts: Facts) -> bool:
+    return any(
+        node.op_type == "Attention" or any(_holds_infinity(value, facts) for value in node.inputs if value)
+        for node in facts.model.graph
+    )
+
+
 def _may_be_empty(facts: Facts) -> Iterator[ir.Value]:
     for node in facts.model.graph:
         if (
