@@ -14,7 +14,7 @@ from narrowcast.engines.recordings import Recordings
 from narrowcast.engines.staging import stage
 from narrowcast.engines.stream_predictor import StreamPredictor
 from narrowcast.errors import DeviceLost, Exhausted, InvalidInput
-from tests.engines.helpers import device_or_skip, model_of, normal
+from tests.engines.helpers import device_or_skip, loaded, model_of, normal
 
 W = normal(8, 4)
 
@@ -86,6 +86,18 @@ def test_endless_new_shapes_keep_a_bounded_number_of_recordings():
             made += 1
         assert len(recordings.kept) <= 512
     assert made < 5000
+
+
+@pytest.mark.parametrize("name", ["custom_cpu", "cuda"])
+def test_a_size_that_values_set_is_never_recorded_whatever_it_is_called(name, tmp_path):
+    text = "(float[n] x, int64[1] end) => (float[n] y) { y = Slice(x, start, end) }"
+    device, x = device_or_skip(name), normal(6)
+    with loaded(
+        model_of(text, start=np.array([0])), device, device.engines("fp32")[0], tmp_path
+    ) as predictor:
+        predictor.warm_up({"x": x, "end": np.array([6])}, batch_limit=1)
+        for end in (6, 6, 3):
+            np.testing.assert_array_equal(predictor.run({"x": x, "end": np.array([end])})["y"], x[:end])
 
 
 def test_rows_that_depend_on_each_other_are_never_padded(predictor_of):

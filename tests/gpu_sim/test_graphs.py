@@ -1,6 +1,5 @@
 """Which runs become CUDA graphs, and what a replay costs."""
 
-import logging
 import threading
 from contextlib import closing, contextmanager
 
@@ -70,6 +69,10 @@ NONZERO = (
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        (
+            "(float[n] x) => (float[n] y) { r = Relu(x) a = Atan(r) y = Neg(a) }",
+            "node 'a_node' runs on the CPU",
+        ),
         (NONZERO, "NonZero 'y_node' is not known"),
         ("(float[n] x) => (float[n] y) { r = RandomNormalLike(x) y = Add(x, r) }", "RandomNormalLike"),
         (
@@ -78,13 +81,13 @@ NONZERO = (
         ),
     ],
 )
-def test_work_that_values_or_chance_decide_is_never_captured(text, cause, gpu, tmp_path, caplog):
-    caplog.set_level(logging.INFO)
+def test_work_that_values_or_chance_decide_is_never_captured(text, cause, gpu, tmp_path):
     with gpu.counting() as counts, warm(model_of(text), {"x": normal(4)}, 1, tmp_path) as predictor:
         for _ in range(4):
             predictor.run({"x": normal(4)})
+        (note,) = predictor.execution().notes
     assert not counts.captures
-    assert cause in caplog.text
+    assert cause in note
 
 
 def test_a_capture_that_reads_back_to_the_host_is_thrown_away(gpu, tmp_path):

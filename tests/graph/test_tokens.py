@@ -1,6 +1,7 @@
 """Padding is added only where the graph shows that it cannot reach an answer."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -233,6 +234,20 @@ def test_the_experiment_refutes_scores_that_outweigh_the_mask(tmp_path):
     loud = "big = Mul(weak, weak)  e = Mul(words, big)"
     with pytest.raises(Reached, match="changed with the padding in a trial"):
         padding_of(tmp_path, attention(embedding=loud), added=True)
+
+
+@pytest.mark.parametrize(("floor", "safe"), [(-1e4, False), (-1e9, False), (-np.inf, True), (-3e38, True)])
+def test_only_an_endless_mask_holds_against_scores_that_a_request_can_make_large(tmp_path, floor, safe):
+    model = network(
+        """(float[n,t,4] x, bool[n,t] mask) => (float[n,t,4] y) {
+            k = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, k)  key = Unsqueeze(mask, tokens)
+            m = Where(key, s, floor)  p = Softmax(m)  y = MatMul(p, x) }""",
+        tokens=[1],
+        floor=np.float32(floor),
+    )
+    feeds = {"x": normal(8, 24, 4), "mask": sentences(range(3, 11))["mask"] > 0}
+    with nullcontext() if safe else pytest.raises(Reached, match="gives weight to the padding"):
+        assert padding_of(tmp_path, model, feeds, added=True).mask == "mask"
 
 
 def test_a_range_bounds_the_length(tmp_path):

@@ -173,3 +173,12 @@ def test_axes_that_only_share_a_name_may_differ(server, precision):
     np.testing.assert_allclose(answer["y"], np.concatenate([past, x @ w], axis=1), atol=1e-5)
     with pytest.raises(ClientError, match="batch size 1; expected 2"):
         server.client.infer(name, {"x": x, "past": past[:1]})
+
+
+def test_uneven_axes_survive_the_rewrite_of_an_integer_division(server):
+    body = "{ q = Div(a, b) y = Neg(q) }"
+    server.upload("uneven-division", network(f"(int64[n, t] a, int64[n, t] b) => (int64[n, t] y) {body}"))
+    a = np.arange(26).reshape(2, 13)
+    np.testing.assert_array_equal(
+        server.client.infer("uneven-division", [a, np.full((2, 1), 3)])["y"], -(a // 3)
+    )

@@ -96,6 +96,7 @@ class Execution:
     widened: bool = False  # nothing computes below fp32
     cpu_nodes: tuple[str, ...] = ()
     fused: dict[str, int] = field(default_factory=dict)  # its ops for attention, norms and GELU, counted
+    notes: tuple[str, ...] = ()  # for the report
 
 
 class Usage(NamedTuple):

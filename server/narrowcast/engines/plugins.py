@@ -103,6 +103,9 @@ class _Plugin(Device):
     def adapt(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         return self.inner.adapt(model, plan)
 
+    def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
+        return self.inner.finish(model, plan)
+
     def input_memory(self, size: int) -> Array:
         return self.inner.input_memory(size)
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from narrowcast.engines.base import Device, Graph, RunPlan
 from narrowcast.engines.division import defuse_divisions
 from narrowcast.engines.empties import refuse_empty_sequences
+from narrowcast.engines.replayable import replay_obstacle
 from narrowcast.engines.sizes import guard_sizes
 from narrowcast.graph.files import save_model
 from narrowcast.graph.guards import add_guards
@@ -27,9 +28,11 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
     if device.partitions:  # any other may lack the guard's ops
         guards |= guard_sizes(model)
         refuse_empty_sequences(model)
-    plan = plan.model_copy(update={"guards": guards})
     defuse_divisions(model)  # on any device: it may leave the node to a CPU
+    plan = plan.model_copy(update={"guards": guards, "replay_obstacle": replay_obstacle(model)})
     plan = device.finish(model, plan)
+    if (plan.precision, plan.engine) == ("fp32", "onnxruntime"):
+        _forget_size_names(model)
     folder.mkdir(parents=True, exist_ok=True)
     plan, files = device.files(model, plan, "model.onnx")
     for name, content in files.items():
@@ -37,3 +40,11 @@ def stage(model: ir.Model, device: Device, plan: RunPlan, folder: Path) -> Graph
     # TensorRT finds a cached engine by the graph's names alone, and would take an earlier candidate's.
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return Graph(folder / "model.onnx", plan, cache=folder / "cache")
+
+
+def _forget_size_names(model: ir.Model) -> None:
+    """fp32 answers requests whose axes share a name and differ, and onnxruntime reuses buffers by name."""
+    for graph in model.graphs():
+        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+            if value.shape is not None:
+                value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])

@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.engines.base import Execution, Predictor, RunPlan
 from narrowcast.engines.buckets import bucket
 from narrowcast.engines.buffers import Buffers, Slot, download, upload
-from narrowcast.engines.failures import device_failure, load_failure, run_failure
+from narrowcast.engines.failures import cause_of, device_failure, load_failure, run_failure
 from narrowcast.engines.recordings import Recording, Recordings, Shapes
 from narrowcast.engines.streams import DeviceTensors, Program, Recorder, Stream
 from narrowcast.errors import DeviceLost, Exhausted, Refused, Unavailable
@@ -145,7 +145,7 @@ class StreamPredictor(Predictor):
         """Records the shapes of `feeds`; where rows are independent, at each bucket of rows instead."""
         self._recordings = Recordings()
         self._most_rows = min(batch_limit, MAX_RECORDED_ROWS) if batch_limit > 1 else 0
-        self._recorder = self._program.recorder(self._stream)
+        self._recorder = None if self._plan.replay_obstacle else self._program.recorder(self._stream)
         if self._recorder is None:
             return
         counts = {min(bucket(rows), self._most_rows) for rows in range(1, self._most_rows + 1)}
@@ -183,7 +183,7 @@ class StreamPredictor(Predictor):
     def _why_not_recorded(self, error: Exception) -> Exception:
         if lost := self._after_failure():
             raise lost from None
-        return load_failure(error, self._plan.engine).with_traceback(None)
+        return (device_failure(error) or Refused(cause_of(error))).with_traceback(None)
 
     def _record(self, shapes: Shapes, columns: _Columns) -> Recording:
         """Records on other values than the batch's, and then holds a replay of the batch to a launch."""

@@ -77,6 +77,6 @@ def as_uploaded(
         speedup=1.0,
         weight_bytes=weight_bytes(model),
         cpu_nodes=execution.cpu_nodes,
-        notes=tuple(notes),
+        notes=(*notes, *execution.notes),
     )
     return graph, report

@@ -77,10 +77,7 @@ def find_variant(
     else:
         with search(order, folder) as found:
             graph, report = found.publish(), found.report
-    notes = report.notes
-    if obstacle := graph.plan.replay_obstacle:
-        notes += (f"it runs without CUDA graphs, since {obstacle}",)
-    return graph, report.model_copy(update={"notes": notes, "seconds": time.perf_counter() - start})
+    return graph, report.model_copy(update={"seconds": time.perf_counter() - start})
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def _on_the_engine(engine: str, execution: Execution) -> Iterator[str]:
     if execution.fused:
         counts = ", ".join(f"{count} {kind}" for kind, count in execution.fused.items())
         yield f"{engine} runs these as fused ops: {counts}"
+    yield from execution.notes
 
 
 def _on_the_check(found: Fit) -> Iterator[str]:

@@ -135,10 +135,11 @@ def _shown(path: Path, row: Tensors, guesses: list[Padding]) -> Padding:
     reasons = []
     with closing(Probe(path)) as probe:
         for guess in guesses:
+            floats = any(is_float(array) for name, array in row.items() if name != guess.mask)
             token = cut(_real_part(row, guess), guess, 0, 1)
             seen = probe.watch(joined([token], guess, length) for length in LENGTHS)
             for padding in _forms(guess):
-                kinds = Row(padding.leading, padding.trailing, padding.holes)
+                kinds = Row(padding.leading, padding.trailing, padding.holes, float_inputs=floats)
                 tracker = TokenTracker(Values(probe.facts, seen.shapes, seen.arrays), kinds, padding.longest)
                 try:
                     outputs = tracker.check(padding.mask)

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from narrowcast.engines.cuda.replayable import host_operands
 from narrowcast.engines.node_writer import NodeWriter
+from narrowcast.engines.replayable import host_operands
 from narrowcast.graph.facts import Facts
 from narrowcast.graph.walk import op_name, operand
 

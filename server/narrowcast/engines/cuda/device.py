@@ -95,15 +95,16 @@ class CudaDevice(Device):
     def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         from narrowcast.engines.cuda.channels_last import put_channels_last
         from narrowcast.engines.cuda.crossings import carry_across
-        from narrowcast.engines.cuda.replayable import replay_obstacle
 
         if plan.engine == TENSORRT:
             return fit_profile(model, plan)
-        if not (obstacle := replay_obstacle(model)):
+        if not plan.replay_obstacle:
             carry_across(model)
         if plan.optimize:
             put_channels_last(model, plan.precision)
-        return plan.model_copy(update={"replay_obstacle": obstacle})
+        for node in model.graph:  # onnxruntime tells by name which nodes it leaves to the CPU
+            node.name = node.name or node.outputs[0].name
+        return plan
 
     def input_memory(self, size: int) -> Array:
         return self._pinned.take(size) if self._pinned else super().input_memory(size)
@@ -179,7 +180,9 @@ class _PlainPredictor(SessionPredictor):
     """Leaves the copies to onnxruntime."""
 
     def __init__(self, sessions: Sessions, session: Any) -> None:
-        super().__init__(session, partial(sessions.execution, session), sessions.place)
+        super().__init__(
+            session, partial(sessions.execution, session, "it has strings, or CuPy is absent"), sessions.place
+        )
         self._attempt = sessions.attempt
 
     def run(self, feeds: Tensors) -> Tensors:

@@ -1,6 +1,6 @@
 """A graph on one GPU, run on tensors that are already there."""
 
-import logging
+from functools import cached_property
 from typing import Any
 
 from narrowcast.engines.base import Execution
@@ -11,8 +11,6 @@ from narrowcast.engines.cuda.tensorrt import TENSORRT
 from narrowcast.engines.ort_binding import run_bound
 from narrowcast.engines.stream_predictor import StreamPredictor
 from narrowcast.engines.streams import DeviceTensors, Program, Recorder, Stream
-
-log = logging.getLogger(__name__)
 
 # Recording copies the weights, and a model this large spends its time on arithmetic, not on launches.
 _LARGEST_RECORDED_BYTES = 1 << 30
@@ -34,26 +32,30 @@ class CudaProgram(Program):
 
     def recorder(self, stream: Stream) -> Recorder | None:
         assert isinstance(stream, CudaStream)
-        path = self._sessions.graph.path
-        weight_bytes = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-        if obstacle := self._obstacle(weight_bytes):
-            log.info("the model runs without CUDA graphs: %s", obstacle)
-            return None
-        return GraphRecorder(self._sessions, stream, weight_bytes)
+        return None if self._obstacle else GraphRecorder(self._sessions, stream, self._weight_bytes)
 
     def execution(self) -> Execution:
-        return self._sessions.execution(self._session)
+        return self._sessions.execution(self._session, self._obstacle)
 
-    def _obstacle(self, weight_bytes: int) -> str:
+    @cached_property
+    def _weight_bytes(self) -> int:
+        path = self._sessions.graph.path
+        return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+
+    @cached_property
+    def _obstacle(self) -> str:
+        """Why it is not recorded, or nothing."""
         plan, session = self._sessions.graph.plan, self._session
-        ports = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
         if plan.engine == TENSORRT:
             return "TensorRT runs it"
-        if weight_bytes > _LARGEST_RECORDED_BYTES:
+        if plan.replay_obstacle:
+            return plan.replay_obstacle
+        if self._weight_bytes > _LARGEST_RECORDED_BYTES:
             return f"it has over {_LARGEST_RECORDED_BYTES >> 30} GiB of weights"
-        if not plan.replay_obstacle and any(port.name != "Cuda" for port in ports):
-            return "an input or an output is on the host"
-        return plan.replay_obstacle
+        if on_cpu := self._sessions.work_on_cpu(session):
+            return f"node {on_cpu[0]!r} runs on the CPU"
+        ports = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        return "" if all(port.name == "Cuda" for port in ports) else "an input or an output is on the host"
 
 
 class CudaPredictor(StreamPredictor):

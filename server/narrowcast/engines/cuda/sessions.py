@@ -3,9 +3,11 @@
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
+
+import onnx_ir as ir
 
 from narrowcast.engines.base import Execution, Graph
 from narrowcast.engines.cuda.budget import Budget
@@ -14,6 +16,7 @@ from narrowcast.engines.cuda.tensorrt import TENSORRT, TENSORRT_PROVIDER, tensor
 from narrowcast.engines.layers import summarize
 from narrowcast.engines.ort import cpu_nodes, open_session, session_options
 from narrowcast.errors import Refused
+from narrowcast.graph.walk import from_request
 
 # Opening or closing a session waits for the whole GPU, which CUDA forbids while any stream is capturing.
 # So those and captures take turns. Runs and replays never wait for it.
@@ -70,16 +73,26 @@ class Sessions:
         workspace = self.budget.workspace_bytes if self.budget else None
         return [(TENSORRT_PROVIDER, tensorrt_options(self.graph, self.place, workspace)), (PROVIDER, cuda)]
 
-    def execution(self, session: Any) -> Execution:
+    def execution(self, session: Any, replay_obstacle: str) -> Execution:
+        notes = (f"it runs without CUDA graphs, since {replay_obstacle}",) if replay_obstacle else ()
         if self.graph.plan.engine == TENSORRT:  # its engines do not show their layers
-            return Execution(cpu_nodes=cpu_nodes(session))
+            return Execution(cpu_nodes=self.work_on_cpu(session), notes=notes)
         from narrowcast.engines.ort_layers import executed_layers
 
         with LOADING:
             layers = executed_layers(self.graph, self._options(), self.providers())
         if self.graph.plan.precision == "tf32":
             layers = [one._replace(precision="tf32") if one.heavy else one for one in layers]
-        return summarize(layers, cpu_nodes(session))
+        return replace(summarize(layers, self.work_on_cpu(session)), notes=notes)
+
+    def work_on_cpu(self, session: Any) -> tuple[str, ...]:
+        """The nodes there that read a request's values. Arithmetic on shapes belongs there."""
+        if not (nodes := cpu_nodes(session)):
+            return ()
+        model = ir.load(self.graph.path)
+        held = from_request(model)
+        working = {node.name for node in model.graph.all_nodes() if not held.isdisjoint(node.outputs)}
+        return tuple(name for name in nodes if name in working)
 
     def _options(self, *, shared_arena: bool = True) -> Any:
         # Under a cap, the weights must come from the arena too, or they would not count.

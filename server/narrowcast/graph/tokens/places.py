@@ -22,6 +22,7 @@ from narrowcast.graph.tokens.cells import (
 
 REAL, HOLE, PAD = "R", "H", "P"  # a mask of 1; of 0, in both runs; of 0, in the padded run alone
 _SHUT = -5 * ORDINARY  # a score this low gets no weight beside an ordinary one
+_SEALED = -1e30  # and this low, none beside any whose square is finite
 
 Index = tuple[int, ...]
 
@@ -46,7 +47,9 @@ def uniform(cell: Cell) -> Places:
 class Row:
     """Does what ops along a token axis do. `where` names the node, for a cell's cause."""
 
-    def __init__(self, leading: bool, trailing: bool, holes: bool) -> None:
+    def __init__(self, leading: bool, trailing: bool, holes: bool, *, float_inputs: bool) -> None:
+        """With float inputs a request sets the size of the scores, so none can be taken for ordinary."""
+        self._shut = _SEALED if float_inputs else _SHUT
         self.leading, self.trailing = leading, trailing
         self.kinds = 2 * leading * PAD + 2 * (holes * HOLE + REAL) + 2 * trailing * PAD
 
@@ -85,7 +88,7 @@ class Row:
         def weight(index: Index) -> Cell:
             query = index[:along] + index[along + 1 :]
             line = self._line(scores, along, query)
-            if any(kind == PAD and score.high > _SHUT for kind, score in line):
+            if any(kind == PAD and score.high > self._shut for kind, score in line):
                 return _changed(f"{where} gives weight to the padding")
             # Every row has a real place. If even that is masked, all places weigh alike.
             sure = [[score for kind, score in line if kind == REAL]]
@@ -93,9 +96,9 @@ class Row:
                 sure.append([scores.cells[query * 2]])
             if not any(all(score.low >= -ORDINARY for score in keys) for keys in sure):
                 return _changed(f"{where} may find every place masked")
-            if scores.cells[index].high <= _SHUT:
+            if scores.cells[index].high <= self._shut:
                 return ZERO
-            return after(EITHER, (score for _, score in line if score.high > _SHUT))
+            return after(EITHER, (score for _, score in line if score.high > self._shut))
 
         return self.filled(scores.axes, weight)
 
