@@ -112,7 +112,8 @@ def test_openvino_agrees_or_declines(name, tmp_path, compilations):
     assert len(compilations) <= 2  # after one failure, it foresees the others
 
 
-@pytest.mark.parametrize("half", ["bf16", "fp16"])
+# It is never given bf16 where it would emulate that. A model may come in fp16 anywhere.
+@pytest.mark.parametrize("half", ["bf16", "fp16"] if "openvino" in CPU.engines("bf16") else ["fp16"])
 @pytest.mark.parametrize("name", [name for name in SHARED if in_16_bits(name)])
 def test_and_in_16_bits_at_a_new_opset(name, half, tmp_path):
     source = build(SHARED[name], (23,))

@@ -56,7 +56,9 @@ _ROUNDED = (
 )
 EXACT = [[name for name in cases if not name.startswith(_ROUNDED)] for cases in (SHARED, UNSHARED)]
 ENDINGS = [*SMOOTH, *starting("Einsum", "Gemm", "GlobalAveragePool", "ReduceMax", "Softmax", "Slice and")]
-# Only a check of each request's values could keep a narrow range from the others.
+# fp16 and int8 hold only near the samples' range, and nothing yet checks that a request lies there. So their
+# products get usual values, and no pool before them, whose range would change with the request's size.
+BEFORE_PRODUCTS = [name for name in SMOOTH if "Pool" not in name]
 WITHIN_THE_SAMPLES = ("usual", "ties")
 
 
@@ -74,7 +76,7 @@ def random_graph(rng):
 
     while True:
         g = Builder(int(rng.choice([13, 17, 18, 21, 23])), seed=int(rng.integers(1 << 30)))
-        lowered = [*some(SMOOTH, 1), str(rng.choice(PRODUCTS)), *some(SMOOTH, 1), *some(ENDINGS, 1)]
+        lowered = [*some(BEFORE_PRODUCTS, 1), str(rng.choice(PRODUCTS)), *some(SMOOTH, 1), *some(ENDINGS, 1)]
         exact = [[*some(MOVES, 1), str(rng.choice(EXACT[rng.random() < 0.3]))] for _ in range(2)]
         try:
             rounded = chain(lowered, "x")
@@ -122,8 +124,10 @@ def test_each_request_gets_what_onnxruntime_gives_it_alone():
             reference, samples = reference_for(model), [request(rng, USUAL_SHAPE) for _ in range(24)]
             for precision in PRECISIONS:
                 name, tolerance = f"g{seed}-{precision}", TOLERANCES[precision]
+                # Timing would pick onnxruntime for so small a graph.
+                engine = {"engine": "openvino"} if precision == "int8" and seed % 3 != 2 else {}
                 try:
-                    report = server.upload(name, model, precision=precision, samples=samples).report
+                    report = server.upload(name, model, precision=precision, samples=samples, **engine).report
                 except ClientError as error:
                     counts["refused", precision] += 1
                     if precision == "fp32" or not any(cause in str(error) for cause in FAIR_REFUSALS):

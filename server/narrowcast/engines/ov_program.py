@@ -25,10 +25,10 @@ _AS_TYPED = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
 }
 _KNOWN_SHAPES = 4096
-# Kernels of each kind that a predictor keeps. Most take 0.15 MiB, but one that multiplies two activations
+# Kernels of each kind that a predictor keeps. Most are under 0.3 MiB, but one that multiplies two activations
 # outside a fused attention takes 0.8 MiB. A graph with such a product gets the smaller cache once it has met
 # that many shapes, since only a compiled graph tells.
-_KERNELS, _LARGE_KERNELS, _FEW_SHAPES = 768, 96, 48
+_KERNELS, _LARGE_KERNELS, _FEW_SHAPES = 512, 96, 48
 
 Shapes = tuple[tuple[int, ...], ...]  # of the inputs, in order
 
