@@ -9,6 +9,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from narrowcast.precision.recipe import TOLERANCES
 from narrowcast_client import ClientError
@@ -81,9 +82,9 @@ def random_graph(rng):
         try:
             rounded = chain(lowered, "x")
             model = g.model(PORTS, [*rounded, *(name for names in exact for name in chain(names, "z"))])
-        except TooOld:
+            reference = reference_for(model)
+        except (TooOld, NoKernel):
             continue
-        reference = reference_for(model)
         trials = [reference(request(rng, USUAL_SHAPE)) for _ in range(8)]
         if all(one and all(a.size and np.isfinite(a).all() for a in one.values()) for one in trials):
             return model, [lowered, *exact], rounded
