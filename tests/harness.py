@@ -73,32 +73,31 @@ class Server(LocalServer):
             for name in names
         }
 
-    def jobs(self):
-        """The ids of the server's child processes."""
-        children = []
+    def children(self, program):
+        """The ids of the server's child processes that run that module."""
+        found = []
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
-                if int(stat.read_text().rpartition(")")[2].split()[1]) == self.process.pid:
-                    children.append(int(stat.parent.name))
-        return children
+                ours = int(stat.read_text().rpartition(")")[2].split()[1]) == self.process.pid
+                if ours and program.encode() in stat.with_name("cmdline").read_bytes():
+                    found.append(int(stat.parent.name))
+        return found
+
+    def jobs(self):
+        return self.children("narrowcast.registry.job")
+
+    def workers(self):
+        return self.children("narrowcast.workers.host")
 
     def signal_job(self, number):
         """Waits for a conversion process, signals it and returns its id."""
-
-        def started():  # stopping a child before its exec would block the thread that starts it
-            for job in self.jobs():
-                with contextlib.suppress(OSError):
-                    if b"narrowcast.registry.job" in Path(f"/proc/{job}/cmdline").read_bytes():
-                        return job
-
-        os.kill(job := wait_until(started), number)
+        os.kill(job := wait_until(self.jobs)[0], number)
         return job
 
     def resident_bytes(self, field="VmRSS"):
-        return (
-            int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
-            << 10
-        )
+        """Of the server and its workers."""
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in (self.process.pid, *self.workers()))
+        return sum(int(re.search(rf"{field}:\s+(\d+)", status)[1]) << 10 for status in statuses)
 
     def run(self, *arguments, **options):
         """Runs a command against this server."""

@@ -79,7 +79,7 @@ class Unsupported(NarrowcastError):
 
 
 class DeviceLost(NarrowcastError):
-    """The device cannot run anything again in this process, so the server stops calling itself live."""
+    """The device cannot run anything again in this process, so its worker is replaced."""
 
     code = "UNAVAILABLE"
     http_status = 503

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import REGISTRY, Counter, disable_created_metrics
+from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -18,6 +18,9 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 UNROUTED = Counter("narrowcast_unrouted_requests_total", "Calls refused before reaching a variant", ["code"])
 CONVERSIONS = Counter("narrowcast_conversions_total", "Variants built by this process", ["outcome"])
+WORKERS = Gauge("narrowcast_workers", "Worker processes")
+WORKER_MEMORY = Gauge("narrowcast_worker_memory_bytes", "Private resident memory of the workers together")
+WORKER_DEATHS = Counter("narrowcast_worker_deaths_total", "Workers that crashed or were killed", ["cause"])
 
 _LABELS = ("model", "version", "precision")
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -75,7 +78,8 @@ class VariantMetrics:
         self.batch_size = Histogram((1, 2, 4, 8, 16, 32, 64, 128, 256))
         self.failures: defaultdict[str, int] = defaultdict(int)  # by code
         self.fallbacks: defaultdict[str, int] = defaultdict(int)  # by reason
-        self.replays = 0
+        self.worker_failures: defaultdict[str, int] = defaultdict(int)  # by cause
+        self.replays = self.graph_replays = 0
         self.queue_depth = self.weight_bytes = self.twin_weight_bytes = 0
         self.load_duration_seconds = self.conversion_duration_seconds = 0.0
         self.measured_error = self.tolerance = 0.0
@@ -107,12 +111,14 @@ class _VariantCollector(Collector):
                     gauges.add_metric(variant.labels, float(value))
             yield gauges
 
-        requests, fallbacks, replays = (
+        requests, fallbacks, replays, graph_replays, worker_failures = (
             CounterMetricFamily(f"narrowcast_{name}", meaning, labels=(*_LABELS, *more))
             for name, meaning, *more in (
                 ("requests", "Inference requests by status code", "code"),
                 ("fallbacks", "Requests that fp32 answered in this variant's place", "reason"),
                 ("replays", "Live requests replayed on fp32"),
+                ("graph_replays", "Batches that replayed a recorded run, such as a CUDA graph"),
+                ("worker_failures", "Workers that this variant was found to have ended", "cause"),
             )
         )
         info = GaugeMetricFamily(
@@ -126,9 +132,12 @@ class _VariantCollector(Collector):
             for reason, count in variant.fallbacks.copy().items():
                 fallbacks.add_metric((*variant.labels, reason), count)
             replays.add_metric(variant.labels, variant.replays)
+            graph_replays.add_metric(variant.labels, variant.graph_replays)
+            for cause, count in variant.worker_failures.copy().items():
+                worker_failures.add_metric((*variant.labels, cause), count)
             if variant.runs_as:
                 info.add_metric(variant.labels + variant.runs_as, 1)
-        yield from (requests, fallbacks, replays, info)
+        yield from (requests, fallbacks, replays, graph_replays, worker_failures, info)
 
 
 REGISTRY.register(_VARIANTS := _VariantCollector())

@@ -18,6 +18,7 @@ class Settings:
     threads: int | None = None
     gpu_memory: int | None = None
     memory_budget: int | None = None
+    worker_memory: int | None = None
 
     admin_token: str | None = field(default=None, repr=False)
     infer_token: str | None = field(default=None, repr=False)

@@ -9,6 +9,7 @@ from narrowcast.api.rpc.server import RpcServer
 from narrowcast.api.scrape import ScrapeServer
 from narrowcast.memory import collect_rarely, keep_large_buffers
 from narrowcast.metrics import GpuCollector
+from narrowcast.processes import forbid_core_dumps
 from narrowcast.registry.registry import Registry
 from narrowcast.settings import Settings
 
@@ -17,9 +18,10 @@ class Server:
     """Listens from the moment that it is made, and is ready once `registry.started` is set."""
 
     def __init__(self, settings: Settings) -> None:
+        forbid_core_dumps()
         keep_large_buffers()
         collect_rarely()
-        allow_open_files(3 * settings.max_connections + 4096)
+        allow_open_files(3 * settings.max_connections + 8192)
         self._settings = settings
         host = resolve(settings.host)[1]
         # A busy port is told before the store is made or a device is opened.

@@ -50,6 +50,9 @@ def settings(
         int | None, Option(min=1, help="Cores to use. [default: all that are granted]")
     ] = None,
     memory_budget: Annotated[int | None, size_option("For weights. [default: 3/4 of memory]")] = None,
+    worker_memory: Annotated[
+        int | None, size_option("For the engines' processes together. [default: 7/8 of memory]")
+    ] = None,
     gpu_memory: Annotated[int | None, size_option("The most to use on each GPU.")] = None,
     max_message_size: Annotated[int, size_option("For a request or a response.")] = _D.max_message_size,
     max_upload_size: Annotated[int, size_option("For a model with its samples.")] = _D.max_upload_size,
@@ -57,7 +60,7 @@ def settings(
     max_queue_size: Annotated[int, size_option("Their inputs together.")] = _D.max_queue_size,
     max_connections: Annotated[int, Option(min=1, help="On each of gRPC and HTTP.")] = _D.max_connections,
     stall_timeout: Annotated[
-        float, Option(min=0, help="Seconds that one batch may take before the server stops being live.")
+        float, Option(min=0, help="Seconds that one batch may take before it is stopped.")
     ] = _D.stall_timeout,
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds to finish calls when stopping.")

@@ -16,7 +16,6 @@ from narrowcast.api.server import Server
 from narrowcast.cli.fetch import default_name, fetch_model
 from narrowcast.cli.report_view import summary_line
 from narrowcast.cli.triton_repository import is_repository, read_repository
-from narrowcast.engines.plugins import report_broken
 from narrowcast.errors import InvalidInput, NarrowcastError
 from narrowcast.logs import configure_logging, printable
 from narrowcast.precision.recipe import Recipe
@@ -36,7 +35,6 @@ def run(settings: Settings, models: list[str], recipe: Recipe, samples: Path | N
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: endings.put(None))
 
-    report_broken()
     server = Server(settings)
     catalog = server.registry.catalog
     _log.info("store: %s", catalog.store.location)
@@ -67,7 +65,7 @@ def run(settings: Settings, models: list[str], recipe: Recipe, samples: Path | N
         _log.error("could not start", exc_info=error)
     server.stop()
     sys.stderr.flush()
-    os._exit(int(error is not None))  # an engine that hangs would hold up an ordinary exit
+    os._exit(int(error is not None))  # threads that still wait for a worker would hold up an ordinary exit
 
 
 def _named(models: list[str]) -> dict[str, str]:

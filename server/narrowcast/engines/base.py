@@ -1,7 +1,7 @@
 """The interface between the server and a device. Plug-in devices implement the same one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -141,6 +141,12 @@ class Predictor(ABC):
         """Called once before traffic. A batch limit above 1 means that rows are independent."""
         self.run(feeds)
 
+    def cancel(self) -> None:  # noqa: B027 (optional)
+        """Called from another thread, again and again, while a run lasts that nobody waits for.
+
+        It must not block, nor affect a later run. The run may then raise anything.
+        """
+
     def execution(self) -> Execution:
         return Execution()
 
@@ -158,6 +164,7 @@ class Device(ABC):
     batch_bytes = 4 << 20  # joining inputs past this size costs more than it gains
     partitions = False  # it leaves single nodes to the CPU by itself, so no model has to move there whole
     pads_lengths = False  # a few large runs of recurring shapes gain it more than padding costs
+    pins_inputs = False  # it can fetch an input from where it lies, after `pin`
     saturates_int8 = False  # sums of two u8 x s8 products clip at 16 bits, so weights need 7 bits
 
     @abstractmethod
@@ -213,12 +220,12 @@ class Device(ABC):
         """What to save of the finished model, by file name. `name` has its inputs and outputs."""
         return plan, {name: model}
 
-    def input_memory(self, size: int) -> Array:
-        """Bytes for a transport to read a large input into, which a GPU can then fetch with no more copies.
+    def pin(self, memory: Array) -> Callable[[], None] | None:
+        """With `pins_inputs`, this is called once for each block of bytes in which large inputs will come.
 
-        They are not cleared, and may be given out again once no array refers to them.
+        Returns what undoes it, or None if it could not be done.
         """
-        return np.empty(size, np.uint8)
+        return None
 
     def usage(self) -> list[Usage]:
         """Read at each scrape of the metrics."""

@@ -55,7 +55,7 @@ def device_failure(error: Exception) -> NarrowcastError | None:
     if isinstance(error, NarrowcastError):
         return error
     if _STICKY.search(str(error)):
-        return DeviceLost(f"the GPU has failed, and the server needs a restart: {cause_of(error)}")
+        return DeviceLost(f"the GPU has failed: {cause_of(error)}")
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return Exhausted(f"out of memory: {cause_of(error)}")
     return None

@@ -83,6 +83,7 @@ class SessionPredictor(Predictor):
         self._gives_bf16 = any(output.type == "tensor(bfloat16)" for output in session.get_outputs())
 
     def run(self, feeds: Tensors) -> Tensors:
+        self._options.terminate = False
         try:
             if self._gives_bf16:
                 values = {name: _to_value(array) for name, array in feeds.items()}
@@ -97,6 +98,9 @@ class SessionPredictor(Predictor):
         except Exception as error:
             raise run_failure(error, feeds) from None
         return dict(zip(self._names, outputs, strict=False))
+
+    def cancel(self) -> None:
+        self._options.terminate = True
 
     def execution(self) -> Execution:
         return self._execution()

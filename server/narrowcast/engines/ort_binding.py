@@ -22,10 +22,12 @@ def bind(session: Any, place: tuple[str, int], inputs: DeviceTensors, outputs: D
     return binding
 
 
-def run_bound(session: Any, place: tuple[str, int], inputs: DeviceTensors) -> DeviceTensors:
+def run_bound(
+    session: Any, place: tuple[str, int], inputs: DeviceTensors, options: Any = None
+) -> DeviceTensors:
     """Returns once the outputs are complete."""
     binding = bind(session, place, inputs, {})
-    session.run_with_iobinding(binding, run_options())
+    session.run_with_iobinding(binding, options or run_options())
     return {
         output.name: DeviceTensor(
             Buffer(value.data_ptr(), (value, binding)),

@@ -67,6 +67,7 @@ class _Plugin(Device):
             "saturates_int8",
             "partitions",
             "pads_lengths",
+            "pins_inputs",
         ):
             setattr(self, fact, getattr(inner, fact))
 
@@ -106,8 +107,8 @@ class _Plugin(Device):
     def finish(self, model: "ir.Model", plan: RunPlan) -> RunPlan:
         return self.inner.finish(model, plan)
 
-    def input_memory(self, size: int) -> Array:
-        return self.inner.input_memory(size)
+    def pin(self, memory: Array) -> Callable[[], None] | None:
+        return self.inner.pin(memory)
 
     def usage(self) -> list[Usage]:
         return self.inner.usage()

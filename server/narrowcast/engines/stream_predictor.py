@@ -63,6 +63,9 @@ class StreamPredictor(Predictor):
         self.run(feeds)
         self._on_thread(lambda: self._record_first(feeds, batch_limit))
 
+    def cancel(self) -> None:
+        self._stream.cancel()
+
     def execution(self) -> Execution:
         return self._on_thread(self._program.execution)
 

@@ -71,6 +71,9 @@ class Stream(ABC):
         """Whether the array lies in memory like `allocate_host`'s already, and so needs no copy into it."""
         return False
 
+    def cancel(self) -> None:  # noqa: B027 (optional)
+        """The one call from another thread: cuts short a launch that is under way."""
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Called once nothing is queued."""
 

@@ -11,6 +11,9 @@ class Wrapper(Predictor):
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         self.inner.warm_up(feeds, batch_limit)
 
+    def cancel(self) -> None:
+        self.inner.cancel()
+
     def execution(self) -> Execution:
         return self.inner.execution()
 

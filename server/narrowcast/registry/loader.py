@@ -190,6 +190,7 @@ class Loader:
     def _start(self, slot: Slot, pool: Pool) -> Variant:
         build, settings, metrics = pool.build, self._settings, slot.metrics
         report = build.report
+        pool.remote.serve_as(metrics)
         limits = QueueLimits(
             settings.max_queue,
             settings.max_queue_size,
@@ -270,7 +271,7 @@ class Loader:
                 self.unload(slot)
 
     def _free(self) -> int:
-        return self._budget - sum(slot.weight_bytes for slot in self._resident)
+        return self._budget - self._pools.extra_bytes() - sum(slot.weight_bytes for slot in self._resident)
 
     def _drop_lone_twin(self, version: Version) -> None:
         twin = version.slots.get("fp32")

@@ -1,12 +1,11 @@
-"""The devices of this process, and the loading of a build onto one."""
+"""The devices of this server, and the loading of a build onto one."""
 
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from narrowcast.engines.base import Device, Graph, Predictor
-from narrowcast.engines.devices import open_device
+from narrowcast.engines.base import Graph, Predictor
 from narrowcast.engines.padded import Padded
 from narrowcast.memory import return_free_memory
 from narrowcast.registry.build import Build, Outcome, read_warm_up
@@ -16,6 +15,8 @@ from narrowcast.serving.binding import as_text
 from narrowcast.serving.options import ServingOptions
 from narrowcast.serving.scheduler import Scheduler
 from narrowcast.settings import Settings
+from narrowcast.workers.remote import RemoteDevice, RemotePool
+from narrowcast.workers.supervisor import Supervisor
 from narrowcast_client.files import MODEL_FILE
 
 
@@ -25,14 +26,17 @@ class Pool:
 
     build: Build
     predictors: list[Predictor]
-    device: Device
+    remote: RemotePool
     scheduler: Scheduler
     batch_limit: int
     load_seconds: float
 
+    @property
+    def device(self) -> RemoteDevice:
+        return self.remote.device
+
     def close(self) -> None:
-        while self.predictors:
-            self.predictors.pop().close()
+        self.remote.close()
         return_free_memory()
 
 
@@ -40,9 +44,10 @@ class Pools:
     """Thread-safe. Beside the chosen device there may be the CPU, for models that the first cannot run."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
-        self._store, self._settings = store, settings
+        self._store, self._supervisor = store, Supervisor(settings)
+        self.input_memory = self._supervisor.inputs.offer
         self._lock = threading.Lock()
-        self._opened: dict[str, tuple[Device, Scheduler]] = {}
+        self._opened: dict[str, tuple[RemoteDevice, Scheduler]] = {}
         self.device = self._open(settings.device)[0]
 
     def load(self, model: Bundle, outcome: Outcome, options: ServingOptions) -> Pool:
@@ -57,7 +62,8 @@ class Pools:
         if options.max_batch_size is not None:
             limit = max(min(limit, options.max_batch_size), 1)
 
-        predictors = device.load_pool(graph, options.predictors)
+        remote = device.open_pool(graph, options.predictors)
+        predictors: list[Predictor] = list(remote.predictors)
         if padding := build.plan.added_padding:
             predictors = [Padded(predictor, padding) for predictor in predictors]
         try:
@@ -69,25 +75,31 @@ class Pools:
                 for predictor in predictors:
                     predictor.warm_up(feeds, limit)
         except BaseException:
-            Pool(build, predictors, device, scheduler, limit, 0).close()
+            remote.close()
             raise
-        return_free_memory()
-        return Pool(build, predictors, device, scheduler, limit, time.monotonic() - started)
+        return Pool(build, predictors, remote, scheduler, limit, time.monotonic() - started)
 
     def start_queued(self) -> None:
         for _, scheduler in list(self._opened.values()):
             scheduler.start_queued()
 
     def fault(self) -> str:
-        return "; ".join(
-            fault for _, scheduler in list(self._opened.values()) if (fault := scheduler.fault())
-        )
+        """Why only a restart of the server can help, or nothing."""
+        faults = [self._supervisor.fault(), *(device.shared.failure for device in self._devices())]
+        return "; ".join(filter(None, faults))
 
-    def _open(self, name: str) -> tuple[Device, Scheduler]:
+    def extra_bytes(self) -> int:
+        return sum(device.extra_bytes() for device in self._devices())
+
+    def close(self) -> None:
+        self._supervisor.close()
+
+    def _devices(self) -> set[RemoteDevice]:
+        return {device for device, _ in list(self._opened.values())}
+
+    def _open(self, name: str) -> tuple[RemoteDevice, Scheduler]:
         with self._lock:
             if name not in self._opened:
-                settings = self._settings
-                device = open_device(name, threads=settings.threads, gpu_memory=settings.gpu_memory)
-                scheduler = Scheduler(device, settings.stall_timeout)
-                self._opened[name] = self._opened[device.name] = device, scheduler
+                device = RemoteDevice(self._supervisor, name)
+                self._opened[name] = self._opened[device.name] = device, Scheduler(device)
             return self._opened[name]

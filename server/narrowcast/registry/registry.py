@@ -14,7 +14,7 @@ class Registry:
         self.catalog = Catalog(settings, self._tracer)
         self.submit = Router(self.catalog).submit
         self.start_queued = self.catalog.pools.start_queued
-        self.input_memory = self.catalog.pools.device.input_memory
+        self.input_memory = self.catalog.pools.input_memory
         self.admin = Admin(self.catalog)
         self.views = Views(self.catalog)
         self.started = False  # set once the stored defaults and the command line's models are loaded
@@ -37,4 +37,5 @@ class Registry:
     def close(self) -> None:
         if self._tracer:
             self._tracer.close()
+        self.catalog.pools.close()
         self.catalog.store.close()

@@ -12,6 +12,7 @@ from narrowcast.metrics import VariantMetrics
 from narrowcast.serving.binding import Layout
 from narrowcast.serving.lengths import Text, fullest_batch
 from narrowcast.tensors import Tensors
+from narrowcast.workers.repeats import Repeats
 
 _BATCHES_IN_VIEW = 4  # how far down the queue a batch looks for texts of similar lengths
 
@@ -29,6 +30,15 @@ class Work(ABC):
     rank: float = float("inf")  # lower goes first
     counted = True  # false for the server's own checks, which stay out of the traffic's metrics
     queued = started = ended = 0.0
+
+    @property
+    def deadline(self) -> float | None:
+        return None
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether nobody waits for it any more, so that even a run under way is of no use."""
+        return False
 
     def obstacle(self, now: float) -> NarrowcastError | None:
         """Why it should no longer run."""
@@ -66,6 +76,7 @@ class Queue:
         self.last_seconds = float("inf")  # of the latest batch
         self.instant: Layout | None = None  # that batch's, if it was one request and took next to no time
         self.on_drained: Callable[[], None] | None = None  # set once it takes no more work
+        self.overruns: Repeats[float] = Repeats()  # requests that were cut short, and after how long
         self.limits = limits
         self._size = 0
 

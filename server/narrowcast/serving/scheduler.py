@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.engines.base import Device, Predictor
-from narrowcast.errors import DeviceLost, NarrowcastError
+from narrowcast.errors import Expired, NarrowcastError
 from narrowcast.lanes import Lane
 from narrowcast.serving.preemption import PREEMPTION
 from narrowcast.serving.queue import Dropped, Queue, Work
 from narrowcast.serving.request import Start
 from narrowcast.tensors import Tensors
+from narrowcast.workers.remote import Interrupted, RemotePredictor
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +25,9 @@ _QUANTUM = 0.1
 # A variant whose batches are shorter than this never waits for another's.
 _BRIEF = 0.002
 _INSTANT = 0.0003
+# For how long a submitting thread waits for the engine, before it leaves the batch to another.
+_PATIENCE = {Start.HERE: _TICK, Start.HERE_IF_INSTANT: 0.005}
+_OVERRUN_PAUSE = 10  # times as long as a request ran in vain, it is not tried again with as little time
 
 
 @dataclass(slots=True, eq=False)
@@ -40,16 +44,14 @@ class Scheduler:
     There is no batching timer: a batch is whatever queued while the predictors were busy.
     """
 
-    def __init__(self, device: Device, stall_timeout: float) -> None:
+    def __init__(self, device: Device) -> None:
         self._slots = device.slots
         self._steady = device.name == "cpu"  # any other may have to wait, whatever the request
-        self._stall_timeout = stall_timeout
         self._lock = threading.Lock()
         self._backlog: dict[Queue, None] = {}
         self._running: list[_Batch] = []
         self._clock = 0.0
         self._last_traffic = 0.0
-        self._lost = ""
         self._workers = Lane("predictor")  # there are never more batches than predictors
         threading.Thread(target=self._keep_time, name="scheduler", daemon=True).start()
 
@@ -66,7 +68,7 @@ class Scheduler:
             batch = None if start is Start.LATER else self._next(now, dropped)
         _fail(dropped)
         here = start is Start.HERE or (start is Start.HERE_IF_INSTANT and work.layout == queue.instant)
-        if batch and here and batch.works[0] is work:
+        if batch and here and batch.works[0] is work and _answers_soon(batch, _PATIENCE[start]):
             batch = self._run(batch)
         if batch:
             self._workers.submit(self._work, batch)
@@ -94,14 +96,6 @@ class Scheduler:
         """Seconds since the last request ran."""
         with self._lock:
             return 0.0 if self._running or self._backlog else time.monotonic() - self._last_traffic
-
-    def fault(self) -> str:
-        """Why the device can no longer be trusted to answer, or nothing."""
-        with self._lock:
-            if self._running and time.monotonic() - self._running[0].started > self._stall_timeout:
-                model = self._running[0].queue.metrics.labels[0]
-                return f"model {model!r} has been in the engine for over {self._stall_timeout:g} s"
-        return self._lost
 
     def _next(self, now: float, dropped: Dropped) -> _Batch | None:
         while True:
@@ -148,7 +142,7 @@ class Scheduler:
             if work.counted:
                 queue.metrics.queue_duration_seconds.observe(batch.started - work.queued)
         try:
-            self._execute(batch, batch.works)
+            self._execute(batch, batch.works, batch.started)
         except Exception:
             _log.exception("could not answer a batch")
             _fail([(work, NarrowcastError("internal error; see the server's log")) for work in batch.works])
@@ -170,23 +164,27 @@ class Scheduler:
         _fail(dropped)
         return following
 
-    def _execute(self, batch: _Batch, works: list[Work]) -> None:
-        started = time.monotonic()
+    def _execute(self, batch: _Batch, works: list[Work], started: float) -> None:
         try:
             if len(works) == 1:
                 rows = works[0].layout.rows
+                if batch.queue.overruns.known:
+                    _refuse_overrun(batch.queue, works[0], started)
                 answers = [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)]
             else:
                 PREEMPTION.crowded_at = started
                 rows = sum([work.layout.rows for work in works])
                 answers = batch.predictor.run_each([work.feeds for work in works])
+        except Interrupted as cut:
+            if len(works) == 1:
+                batch.queue.overruns.remember(works[0].feeds, cut.seconds, _OVERRUN_PAUSE * cut.seconds)
+            _fail([(work, work.obstacle(time.monotonic()) or cut) for work in works])
+            return
         except Exception as error:
-            if isinstance(error, DeviceLost):
-                self._lost = str(error)
-            elif len(works) > 1:
+            if len(works) > 1:
                 # Halving finds the request at fault, and also fits a batch that ran out of memory.
-                self._execute(batch, works[: len(works) // 2])
-                self._execute(batch, works[len(works) // 2 :])
+                self._execute(batch, works[: len(works) // 2], time.monotonic())
+                self._execute(batch, works[len(works) // 2 :], time.monotonic())
                 return
             if not isinstance(error, NarrowcastError):
                 _log.exception("the engine failed")
@@ -204,12 +202,15 @@ class Scheduler:
             work.succeed(outputs)
 
     def _keep_time(self) -> None:
-        """Expires waiting requests, and starts those whose turn came because another batch ran long."""
+        """Ends what nobody waits for, and starts requests whose turn came because another batch ran long."""
         while True:
             time.sleep(_TICK)
             dropped: Dropped = []
             now = time.monotonic()
             with self._lock:
+                for batch in self._running:  # under the lock, its predictor cannot go to another batch
+                    if all(work.abandoned for work in batch.works):
+                        batch.predictor.cancel()
                 for queue in list(self._backlog):
                     queue.purge(now, dropped)
                     if not queue.waiting:
@@ -220,10 +221,30 @@ class Scheduler:
             PREEMPTION.adjust()
 
 
+def _answers_soon(batch: _Batch, seconds: float) -> bool:
+    """A transport's thread must not be held by a run that hangs, or by a worker's restart."""
+    predictor, queue, (work, *others) = batch.predictor, batch.queue, batch.works
+    plain = not (others or queue.overruns.known or _is_sliced(work, queue.limits.slice_size))
+    return plain and isinstance(predictor, RemotePredictor) and predictor.begin(work.feeds, seconds)
+
+
+def _refuse_overrun(queue: Queue, work: Work, now: float) -> None:
+    """Or a caller who repeats a request that never ends would hold its model all the time."""
+    if work.deadline is not None and (ran := queue.overruns.recall(work.feeds)) and work.deadline - now < ran:
+        raise Expired(
+            f"the deadline is too near: the same request has just run for {ran:.2f} s and not finished"
+        )
+
+
+def _is_sliced(work: Work, slice_size: int | None) -> bool:
+    rows, size, key, _ = work.layout
+    return key is not None and slice_size is not None and size > slice_size and rows > 1
+
+
 def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tensors:
     """Activations grow with the rows, so a very large request whose rows are independent runs in slices."""
-    rows, size, key, _ = work.layout
-    if key is None or slice_size is None or size <= slice_size or rows == 1:
+    rows, size, *_ = work.layout
+    if slice_size is None or not _is_sliced(work, slice_size):
         return predictor.run(work.feeds)
     step = max(rows * slice_size // size, 1)
     parts = [

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from narrowcast.errors import Cancelled, DeviceLost, Expired, NarrowcastError, TooLarge
+from narrowcast.errors import Cancelled, Expired, NarrowcastError, TooLarge
 from narrowcast.serving.answer import Answer
 from narrowcast.serving.binding import Binder, Layout, as_declared
 from narrowcast.serving.drift import DriftWatch
@@ -108,10 +108,18 @@ class _Call(Work):
         self._fallback = ""
         self._first_error: NarrowcastError | None = None
 
+    @property
+    def deadline(self) -> float | None:
+        return self._request.deadline
+
+    @property
+    def abandoned(self) -> bool:
+        return self.answer.outcome is not None
+
     def obstacle(self, now: float) -> NarrowcastError | None:
         request, cancelled = self._request, self.answer.outcome is not None
         if request.expired(now, cancelled):
-            return Expired("the deadline passed while the request waited in the queue")
+            return Expired("the deadline passed before the request could be answered")
         if cancelled:
             return Cancelled("the caller went away")
         if request.window and not request.window.admits(request.place):
@@ -158,7 +166,7 @@ class _Call(Work):
         if isinstance(error, Postponed):  # it counts when it comes again
             self.answer.settle(error)
             return
-        if variant.backing and not self._fallback and not isinstance(error, Cancelled | Expired | DeviceLost):
+        if variant.backing and not self._fallback and not isinstance(error, Cancelled | Expired):
             # Engines differ in the odd shapes that they take, and fp32 is the judge of what is valid.
             self._first_error = error
             self.fall_back("engine_error")

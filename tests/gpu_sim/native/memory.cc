@@ -43,7 +43,8 @@ void deallocate(const char* function, void* start, bool pinned) {
   if (!start) return;
   unsafe_in_capture(function);
   const auto found = blocks.find(static_cast<char*>(start));
-  if (found == blocks.end() || found->second.freed || found->second.pinned != pinned)
+  if (found == blocks.end() || found->second.freed || found->second.pinned != pinned ||
+      found->second.registered)
     reject(cudaErrorInvalidValue, std::string(function) + " of an address that is not allocated");
   Block& block = found->second;
   finish_gpu(block.gpu);  // as CUDA does
@@ -94,6 +95,31 @@ cudaError_t cudaFree(void* address) {
 
 cudaError_t cudaFreeHost(void* address) {
   return release([&] { deallocate("cudaFreeHost", address, true); });
+}
+
+cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
+  return call([&] {
+    unsafe_in_capture("cudaHostRegister");
+    char* start = static_cast<char*>(address);
+    const auto next = blocks.lower_bound(start);
+    if (block_at(start) || (next != blocks.end() && next->first < start + size))
+      reject(cudaErrorHostMemoryAlreadyRegistered, "cudaHostRegister of memory that is pinned already");
+    account(blocks[start] = {start, size, start, current_gpu(), true, false, true}, size);
+    count("allocations", "registered");
+  });
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  return release([&] {
+    unsafe_in_capture("cudaHostUnregister");
+    const auto found = blocks.find(static_cast<char*>(address));
+    if (found == blocks.end() || !found->second.registered)
+      reject(cudaErrorHostMemoryNotRegistered, "cudaHostUnregister of an address that is not registered");
+    finish_gpu(found->second.gpu);
+    account(found->second, -static_cast<int64_t>(found->second.size));
+    count("frees", "registered");
+    blocks.erase(found);
+  });
 }
 
 cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) {

@@ -15,6 +15,7 @@ struct Block {
   int gpu;
   bool pinned;
   bool freed = false;
+  bool registered = false;  // pinned where it lay, and the caller's again afterwards
 };
 
 // The block that holds or once held the address. Null for pageable memory.

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -49,11 +49,7 @@ class CudaDevice(Device):
         self._has_cupy = find_spec("cupy") is not None
         if gpus and not self._has_cupy:
             log.warning('CuPy is absent, so no pinned buffers or CUDA graphs: pip install ".[cuda]"')
-        self._pinned = None
-        if gpus and self._has_cupy:
-            from narrowcast.engines.cuda.pinned import PinnedInputs
-
-            self._pinned = PinnedInputs(gpus[0].place)
+        self.pins_inputs = bool(gpus) and self._has_cupy
 
     def supports(self, op: str, dtype: str, opset: int) -> bool:
         if op == "MaxPool":  # see `adapt`
@@ -106,8 +102,10 @@ class CudaDevice(Device):
             node.name = node.name or node.outputs[0].name
         return plan
 
-    def input_memory(self, size: int) -> Array:
-        return self._pinned.take(size) if self._pinned else super().input_memory(size)
+    def pin(self, memory: Array) -> Callable[[], None] | None:
+        from narrowcast.engines.cuda.pinned import pin
+
+        return pin(memory, self._gpus[0].place)
 
     def load(self, graph: Graph) -> Predictor:
         return self.load_pool(graph, 1)[0]

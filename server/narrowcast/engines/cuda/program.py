@@ -27,8 +27,11 @@ class CudaProgram(Program):
         self._place = ("cuda", sessions.place)
 
     def launch(self, stream: Stream, inputs: DeviceTensors) -> DeviceTensors:
+        assert isinstance(stream, CudaStream)
+        options = stream.launch_options
+        options.terminate = False
         stream.record().synchronize()  # the session computes on other streams, and waits for them itself
-        return self._sessions.attempt(lambda: run_bound(self._session, self._place, inputs))
+        return self._sessions.attempt(lambda: run_bound(self._session, self._place, inputs, options))
 
     def recorder(self, stream: Stream) -> Recorder | None:
         assert isinstance(stream, CudaStream)

@@ -6,6 +6,7 @@ from cupy.cuda import runtime
 
 from narrowcast.engines.cuda.budget import Budget
 from narrowcast.engines.cuda.pinned import SMALLEST_PINNED, pinned_bytes
+from narrowcast.engines.ort import run_options
 from narrowcast.engines.streams import Buffer, Event, Stream
 from narrowcast.tensors import Array
 
@@ -18,6 +19,7 @@ class CudaStream(Stream):
         self._budget = budget
         self.cupy = cupy.cuda.Stream(non_blocking=True)
         self.handle: int = self.cupy.ptr
+        self.launch_options = run_options()
 
     def allocate(self, size: int) -> Buffer:
         lease = self._budget.take(size) if self._budget else None
@@ -38,6 +40,9 @@ class CudaStream(Stream):
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self.handle)
 
     copy_to_device = copy_to_host = copy_on_device
+
+    def cancel(self) -> None:
+        self.launch_options.terminate = True
 
     def record(self) -> Event:
         event: Event = self.cupy.record(cupy.cuda.Event(disable_timing=True))

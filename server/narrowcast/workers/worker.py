@@ -1,0 +1,123 @@
+"""The server's handle on one worker process."""
+
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from array import array
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path
+
+from narrowcast.processes import private_bytes
+from narrowcast.workers import wire
+from narrowcast.workers.blocks import Block, Blocks
+
+_OOM_SCORE = "900"  # if memory runs out, the kernel takes a conversion, then a worker, and the server last
+
+
+class Cause(Enum):
+    """Why a worker ended. The values label metrics."""
+
+    CRASH = "crash"
+    DEVICE = "device_lost"
+    HANG = "hang"
+    MEMORY = "memory"
+    KILLED = "killed"  # from outside: by the kernel for want of memory, or by an operator
+    RETIRED = "retired"
+
+
+class Worker:
+    """Thread-safe."""
+
+    def __init__(self, policy: int) -> None:
+        """`policy` is the scheduler's, which the starting thread may have left for a while."""
+        self._notices, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "narrowcast.workers.host", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the server, whose calls still need their workers
+            )
+        self.pid = self._process.pid
+        with suppress(OSError):
+            Path(f"/proc/{self.pid}/oom_score_adj").write_text(_OOM_SCORE)
+        with suppress(OSError):
+            os.sched_setscheduler(self.pid, policy, os.sched_getparam(0))
+        self.answers = Blocks(writable=True)  # no other worker ever maps these
+        self.cause: Cause | None = None  # none while it lives
+        self.detail = ""
+        self.ended_at = 0.0
+        self.bare_bytes = self.loaded_bytes = 0  # its memory with no model, and after the latest load
+        self._lock = threading.RLock()
+        self._sharing = threading.Lock()
+        self._shared: set[int] = set()
+        self._numbers = itertools.count(1)
+
+    def connect(self) -> tuple[int, socket.socket]:
+        """A socket to a new thread in the worker. If that has died, the socket's first use says so."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._notify(wire.LINK, number := next(self._numbers), descriptor=theirs.fileno())
+        return number, ours
+
+    def share(self, block: Block) -> None:
+        if block.number not in self._shared:
+            with self._sharing:
+                if block.number not in self._shared:
+                    self._notify(wire.BLOCK, block.number, block.writable, block.descriptor)
+                    self._shared.add(block.number)
+
+    def drop(self, numbers: list[int]) -> None:
+        """Never blocks. Blocks of which the worker could not be told stay mapped there until it ends."""
+        for number in self._shared.intersection(numbers):
+            self._shared.discard(number)
+            self._notify(wire.DROP, number, flags=socket.MSG_DONTWAIT)
+
+    def cancel(self, link: int, run: int) -> None:
+        """Never blocks."""
+        self._notify(wire.CANCEL, link, run, flags=socket.MSG_DONTWAIT)
+
+    def memory(self) -> int:
+        return 0 if self.cause else private_bytes(self.pid)
+
+    def kill(self, cause: Cause, detail: str = "") -> None:
+        """Never blocks. The first cause stands."""
+        with self._lock:
+            if not self.has_exited() and not self.cause:
+                self.cause, self.detail, self.ended_at = cause, detail, time.monotonic()
+                self._process.kill()
+
+    def has_exited(self) -> bool:
+        with self._lock:
+            if (status := self._process.poll()) is None:
+                return False
+            if not self.cause:
+                self.cause = Cause.KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else Cause.CRASH
+                self.detail = (signal.strsignal(-status) or "") if status < 0 else f"exit status {status}"
+            assert self._process.stdin
+            self._process.stdin.close()
+            self._notices.close()
+            return True
+
+    def wait(self) -> Cause:
+        """For when one of its sockets has closed. A process that is already exiting keeps its own status."""
+        self._process.kill()
+        while not self.has_exited():
+            time.sleep(0.002)
+        assert self.cause
+        return self.cause
+
+    def _notify(self, kind: int, number: int, value: int = 0, descriptor: int = -1, flags: int = 0) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor]))] if descriptor >= 0 else []
+        try:
+            self._notices.sendmsg([wire.NOTICE.pack(kind, number, value)], rights, flags)
+        except OSError as error:
+            if rights and not isinstance(error, ConnectionError):  # a call would wait for it for ever
+                self.kill(Cause.CRASH, f"it cannot be reached: {error.strerror}")
