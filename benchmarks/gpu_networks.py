@@ -106,12 +106,12 @@ class Trial:
         if "mixed" in self.requests:
             self._mixed_in_process(registry, list(map(innermost, predictors)))
 
-    def _mixed_in_process(self, registry, predictors):
+    def _mixed_in_process(self, registry, metrics):
         def ask(feeds):
             return registry.submit(Request(self.label, feeds.items())).result().outputs
 
         def counts():
-            return np.sum([(getattr(one, "replays", 0), getattr(one, "batches", 0)) for one in predictors], 0)
+            return np.array([metrics.graph_replays, metrics.batch_size.count])
 
         for _ in range(2):  # the first round records the shapes
             before = counts()

@@ -1,11 +1,8 @@
 """A device that takes next to no time, and spends on the host what a GPU's predictor must.
 
-It gathers each input into a reused buffer, unless the input already lies in memory that it gave out, from
+It gathers each input into a reused buffer, unless the input already lies in memory that it has pinned, from
 which a GPU would fetch it unaided. It runs only `model()`.
 """
-
-import mmap
-import weakref
 
 import numpy as np
 
@@ -37,10 +34,10 @@ def answer(images):
 
 class NullDevice(Device):
     slots, batch_bytes = 3, 64 << 20
+    pins_inputs = True
 
     def __init__(self):
-        self._spare = {}
-        self._lent = weakref.WeakValueDictionary()
+        self._pinned = {}
 
     def supports(self, op, dtype, opset):
         return True
@@ -54,22 +51,13 @@ class NullDevice(Device):
     def load(self, graph):
         return NullPredictor(self)
 
-    def input_memory(self, size):
-        spare = self._spare.setdefault(size, [])
-        try:
-            block = spare.pop()
-        except IndexError:
-            block = np.empty(size + mmap.PAGESIZE, np.uint8)
-            block = block[-block.ctypes.data % mmap.PAGESIZE :][:size]
-        lent = np.frombuffer(block.data, np.uint8)  # views of it keep this array alive, not the block
-        weakref.finalize(lent, spare.append, block)
-        self._lent[id(lent)] = lent
-        return lent
+    def pin(self, memory):
+        self._pinned[start := memory.ctypes.data] = start + memory.nbytes
+        return lambda: self._pinned.pop(start)
 
-    def gave_out(self, array):
-        while array is not None and id(array) not in self._lent:
-            array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-        return array is not None
+    def reaches(self, array):
+        address = array.ctypes.data
+        return any(start <= address < end for start, end in list(self._pinned.items()))
 
 
 class NullPredictor(Predictor):
@@ -85,7 +73,7 @@ class NullPredictor(Predictor):
             self._buffer = np.empty((rows, *IMAGE), np.float32)
         start = 0
         for each in images:
-            if not self._device.gave_out(each):
+            if not self._device.reaches(each):
                 self._buffer[start : start + len(each)] = each
             start += len(each)
         return {"y": np.concatenate([answer(each) for each in images])}

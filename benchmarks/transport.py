@@ -81,14 +81,6 @@ def in_shared_memory(server, parts):
 WAYS = {"grpc": over_grpc, "stream": in_a_stream, "http": over_http, "shared": in_shared_memory}
 
 
-def thread_seconds(pid):
-    found = {}
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(OSError):
-            found[task.name] = int((task / "schedstat").read_text().split()[0]) / 1e9
-    return found
-
-
 def measure(server, way, requests, batches, callers):
     """Milliseconds a batch: of the server, of its busiest thread, of the callers, and on the clock."""
     images = np.random.default_rng(0).standard_normal((ROWS, *IMAGE), np.float32)
@@ -104,10 +96,10 @@ def measure(server, way, requests, batches, callers):
                 check(np.concatenate(served), images)
 
         run(10)
-        before, own, started = thread_seconds(server.process.pid), time.process_time(), time.monotonic()
+        before, own, started = server.thread_seconds(), time.process_time(), time.monotonic()
         run(each := max(batches // callers, 1))
         own, elapsed = time.process_time() - own, time.monotonic() - started
-        spent = [now - before.get(task, 0) for task, now in thread_seconds(server.process.pid).items()]
+        spent = [now - before.get(task, 0) for task, now in server.thread_seconds().items()]
     return [1e3 * seconds / (each * callers) for seconds in (sum(spent), max(spent), own, elapsed)]
 
 

@@ -99,6 +99,15 @@ class Server(LocalServer):
         statuses = (Path(f"/proc/{pid}/status").read_text() for pid in (self.process.pid, *self.workers()))
         return sum(int(re.search(rf"{field}:\s+(\d+)", status)[1]) << 10 for status in statuses)
 
+    def thread_seconds(self):
+        """The CPU time of each living thread of the server and its workers, by its id."""
+        found = {}
+        for pid in (self.process.pid, *self.workers()):
+            for task in Path(f"/proc/{pid}/task").iterdir():
+                with contextlib.suppress(OSError):
+                    found[task.name] = int((task / "schedstat").read_text().split()[0]) / 1e9
+        return found
+
     def run(self, *arguments, **options):
         """Runs a command against this server."""
         return narrowcast(*arguments, "--server", self.grpc, **options)

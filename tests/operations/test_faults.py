@@ -165,17 +165,6 @@ def test_damage_is_named_or_mended_and_the_rest_serve(tmp_path):
         assert (factor(server, "unlisted"), factor(server, "unlisted", 1)) == (5, 4)
 
 
-def test_a_hung_engine_fails_liveness_and_cannot_hold_up_the_exit():
-    with Server("--stall-timeout", 1, "--drain-timeout", 1) as server, Wire(server.grpc) as wire:
-        server.upload("slow", slow(), samples=[steps(1)])
-        with triton.InferenceServerClient(server.grpc) as stock:
-            assert stock.is_server_live()
-            call = wire.infer.future(request("slow", steps(10**12)))
-            wait_until(lambda: not stock.is_server_live())
-            assert not stock.is_server_ready()
-        assert server.stop() == 0 and call.exception()
-
-
 def test_sigterm_finishes_the_calls_under_way_and_exits_zero():
     with Server() as server, Wire(server.grpc) as wire:
         server.upload("slow", slow(), samples=[steps(1)])

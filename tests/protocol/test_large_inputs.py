@@ -1,4 +1,4 @@
-"""A large input is copied once, into the device's memory, whichever way it comes."""
+"""A large input is copied once, into memory that the device can pin, whichever way it comes."""
 
 import os
 import re
@@ -14,7 +14,6 @@ from narrowcast.memory import HUGE_PAGE
 from tests.engines.helpers import install
 from tests.harness import Server
 from tests.networks import network, normal
-from tests.protocol.lending_device import REFUSED_SIZES
 from tests.protocol.support import Triton
 from tests.wire import INFER, Wire, output, request
 
@@ -23,19 +22,20 @@ FLAG = np.array([7], np.uint8)
 
 @pytest.fixture(scope="module")
 def lending(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plugin")
-    install(folder, "lending", {"lending": "tests.protocol.lending_device:Lending"})
-    path = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(folder), str(Path(__file__).parents[2])])
-    )
-    with Server("--device", "lending", "--shared-memory", env={"PYTHONPATH": path}) as server:
+    folder, here = tmp_path_factory.mktemp("plugin"), Path(__file__).parent
+    install(folder, "pinning", {"pinning": "tests.protocol.pinning_device:Pinning"})
+    folders = [os.environ.get("PYTHONPATH"), folder, here / "counting", here.parents[1]]
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    with Server("--device", "pinning", "--shared-memory", env={"PYTHONPATH": path}) as server:
         text = "(uint8[m] flag, float[n] x) => (float[n] y, uint8[m] z) { y = Neg(x) z = Identity(flag) }"
         server.upload("m", network(text))
         yield server
 
 
 def last_run(server):
-    return re.findall(r"lent \d+ for .*", server.output())[-1]
+    """How many blocks were filled for it, and which inputs the device found in one."""
+    *_, before, pinned, _ = re.split(r"pinned: (.*)", server.output())
+    return f"lent {before.count('filled a block')} for {pinned}"
 
 
 @pytest.mark.parametrize("count", [20_001, 1_500_003])
@@ -76,13 +76,6 @@ def test_messages_of_any_size_arrive_whole(lending):
         outputs = lending.client.infer("m", [flag, x[: 16_384 * (1 + size % 4)]])
         assert outputs["z"].tobytes() == flag.tobytes()
         assert outputs["y"].tobytes() == (-x[: 16_384 * (1 + size % 4)]).tobytes()
-
-
-def test_a_device_that_has_no_memory_fails_only_that_request(lending):
-    with Wire(lending.grpc) as wire:
-        message = request("m", {"flag": FLAG, "x": normal(REFUSED_SIZES.start // 4)})
-        assert wire.error(message) == ("RESOURCE_EXHAUSTED", "no memory to lend")
-    assert lending.client.infer("m", [FLAG, np.ones(1, np.float32)])["y"] == -1
 
 
 def test_over_http(lending):
