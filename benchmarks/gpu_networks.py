@@ -104,7 +104,7 @@ class Trial:
         for kind in (1, BATCH):
             self.check(kind, [(0, pool(self.requests[kind][0]))])
         if "mixed" in self.requests:
-            self._mixed_in_process(registry, list(map(innermost, predictors)))
+            self._mixed_in_process(registry, slot.metrics)
 
     def _mixed_in_process(self, registry, metrics):
         def ask(feeds):
@@ -134,10 +134,6 @@ class Trial:
             "under_target": [name for name, gain in gains.items() if gain < TARGET],
             **self.facts,
         }
-
-
-def innermost(predictor):
-    return innermost(predictor.inner) if hasattr(predictor, "inner") else predictor
 
 
 def compare(labels, device, folder, seconds):

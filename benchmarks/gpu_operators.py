@@ -14,11 +14,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from benchmarks.gpu_networks import innermost
 from narrowcast.engines.base import RunPlan
 from narrowcast.engines.cores import usable_cores
 from narrowcast.engines.devices import open_device
 from narrowcast.engines.staging import stage
+from narrowcast.engines.wrapper import innermost
 from narrowcast.errors import DeviceLost, NarrowcastError
 from tests.protocol import node_cases
 

@@ -52,7 +52,8 @@ class NullDevice(Device):
         return NullPredictor(self)
 
     def pin(self, memory):
-        self._pinned[start := memory.ctypes.data] = start + memory.nbytes
+        start = memory.ctypes.data
+        self._pinned[start] = start + memory.nbytes
         return lambda: self._pinned.pop(start)
 
     def reaches(self, array):

@@ -61,7 +61,7 @@ def restarts(bench, store, work, tolerance):
         with Narrowcast(store) as server:
             answer = server.client.infer(work.name, work.feeds[0])
             figures[RESTART].append(time.perf_counter() - started)
-            figures[RESIDENT].append(megabytes(server.process.pid, "VmRSS"))
+            figures[RESIDENT].append(sum(megabytes(member, "VmRSS") for member in family(server.process.pid)))
         work.check([answer], 3 * tolerance)  # one row may be worse than the whole
     return figures
 

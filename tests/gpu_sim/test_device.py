@@ -86,9 +86,9 @@ def test_a_conversion_is_refused_unless_comparisons_are_replaced():
 def test_a_server_converts_and_serves_fp16_on_the_one_gpu_it_was_given(any_results):
     with Server("--device", "cuda:1") as server:
         server.upload("dense", dense(), precision="fp16")
-        with Ledger(server.process.pid).counting() as counts:
+        with Ledger(*server.workers()).counting() as counts:
             answer = server.client.infer("dense", {"x": normal(2, 32)})
-        memory = Ledger(server.process.pid).counts().memory
+        memory = Ledger(*server.workers()).counts().memory
     assert (answer.precision, answer["y"].shape) == ("fp16", (2, 32))
     assert counts.kernels_named("cublasGemmEx")
     assert memory[1] and not memory[0]

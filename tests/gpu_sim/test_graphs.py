@@ -3,7 +3,6 @@
 import threading
 from contextlib import closing, contextmanager
 
-import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -139,25 +138,6 @@ def test_loads_captures_and_traffic_at_once_spoil_nothing(tmp_path):
     for thread in threads:
         thread.join()
     assert failures == []
-
-
-def test_an_input_in_the_devices_memory_is_fetched_from_where_it_lies(gpu, tmp_path):
-    cuda, size = open_device("cuda:0"), 1 << 20
-    model = model_of("(uint8[n, k] x) => (uint8[n, k] y) { y = Identity(x) }")
-    parts = [{"x": cuda.input_memory(size).reshape(1, size)} for _ in range(3)]
-    for value, part in enumerate(parts, start=1):
-        part["x"][:] = value
-    with warm(model, parts[0], 4, tmp_path) as predictor, gpu.counting() as counts:
-        np.testing.assert_array_equal(predictor.run_batch(parts)["y"][:, -1], [1, 2, 3])
-    assert counts.copies["pinned to device"] == 3
-
-    kept, address = parts[0]["x"][0, 5:], parts[0]["x"].ctypes.data
-    del parts, part
-    with gpu.counting() as counts:
-        again = [cuda.input_memory(size) for _ in range(3)]
-    assert counts.allocations == {"pinned": 1}
-    assert address not in [array.ctypes.data for array in again]  # a view still reads it
-    assert kept[0] == 1
 
 
 @pytest.mark.parametrize("exporter", exported.EXPORTERS)

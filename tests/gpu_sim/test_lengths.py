@@ -17,7 +17,7 @@ def test_a_length_never_seen_replays_its_buckets_graph(precision, any_results):
         server.upload("text", attention(), precision=precision, samples=sentences(range(3, 19)))
         for tokens in range(97, 105):  # each predictor records the bucket when it meets it again
             ask(tokens)
-        with Ledger(server.process.pid).counting() as counts:
+        with Ledger(*server.workers()).counting() as counts:
             for tokens in range(105, 113):
                 ask(tokens)
     assert counts.launches == counts.replays.total() == 8

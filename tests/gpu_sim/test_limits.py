@@ -31,7 +31,7 @@ def test_rising_lengths_fit_under_a_cap_for_as_long_as_each_would_alone():
         server.upload("square", ir.to_proto(square()))
         for length in range(2000, 12_001, 500):  # the last needs 1.1 GiB, and all together 10
             server.client.infer("square", {"x": np.ones((1, length, 8), np.float32)})
-            assert Ledger(server.process.pid).counts().memory[0] <= 2048 * MIB
+            assert Ledger(*server.workers()).counts().memory[0] <= 2048 * MIB
         with pytest.raises(ClientError) as caught:
             server.client.infer("square", {"x": np.ones((1, 20_000, 8), np.float32)})
         assert caught.value.code == "RESOURCE_EXHAUSTED"

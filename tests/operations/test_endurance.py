@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 
 from narrowcast_client import ClientError
 from tests.harness import Server
-from tests.networks import dense, heavy, normal, scaled
+from tests.networks import dense, heavy, network, normal, scaled
 from tests.programs import wait_until
 from tests.wire import Wire, request
 
@@ -96,6 +97,42 @@ def test_no_acknowledged_upload_is_lost_to_a_kill(tmp_path):
                 work.result()
     assert issued and len(set(issued)) == len(issued)
     print(f"\n{kills} kills, {len(issued)} acknowledged uploads, {len(deleted)} deletes, none lost")
+
+
+def test_no_request_fails_or_is_wrong_while_workers_are_killed():
+    kills, chance, seeds = 200 if FULL else 5, random.Random(0), itertools.count()
+    with Server() as server:
+        for k in (2, 3, 4):
+            text = "(float[n, 4096] x) => (float[n, 4096] y) { y = Mul(x, k) }"
+            server.upload(f"m{k}", network(text, k=np.float32(k)))
+
+        def call():
+            k, rows = (
+                chance.choice((2, 3, 4)),
+                chance.choice((1, 1, 3, 40)),
+            )  # every way that a tensor crosses
+            x = normal(rows, 4096, seed=next(seeds))
+            np.testing.assert_array_equal(server.client.infer(f"m{k}", [x])["y"], k * x)
+
+        def more_answers():
+            wanted = len(answers) + 50
+            wait_until(lambda: len(answers) > wanted)
+
+        with traffic(call, 8) as answers:
+            for kill in range(kills):
+                if kill % 4 != 3:  # the others fall in the recovery from the last
+                    more_answers()
+                time.sleep(chance.uniform(0, 0.4))
+                for worker in wait_until(server.workers):
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(worker, signal.SIGKILL)
+            more_answers()
+        killed = server.metric("worker_deaths_total", cause="killed")
+        assert killed >= kills and not server.metric("worker_failures_total")
+        codes = {one.labels["code"] for one in server.scrape() if one.name == "narrowcast_requests_total"}
+        assert codes == {"OK"}, "the client's retries hid a failure"
+        wait_until(lambda: len(server.workers()) == 1)
+    print(f"\n{kills} rounds, {killed:.0f} workers killed, {len(answers)} requests, none failed or wrong")
 
 
 def offer(wire, message, rate, seconds):

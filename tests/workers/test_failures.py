@@ -104,6 +104,7 @@ def test_a_late_answer_costs_no_restart(server):
     with server.holding("triple") as (call, worker):
         call.cancel()
         assert server.answer("double", 1) == 2
+    assert server.answer("triple", 1) == 3
     assert server.worker_of("triple") == worker
 
 

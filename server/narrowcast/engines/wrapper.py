@@ -19,3 +19,7 @@ class Wrapper(Predictor):
 
     def close(self) -> None:
         self.inner.close()
+
+
+def innermost(predictor: Predictor) -> Predictor:
+    return innermost(predictor.inner) if isinstance(predictor, Wrapper) else predictor

@@ -16,7 +16,7 @@ from narrowcast.engines.base import Device, Graph, Predictor
 from narrowcast.engines.devices import open_device
 from narrowcast.engines.failures import device_failure
 from narrowcast.engines.plugins import report_broken
-from narrowcast.engines.wrapper import Wrapper
+from narrowcast.engines.wrapper import innermost
 from narrowcast.errors import Cancelled, DeviceLost, NarrowcastError
 from narrowcast.logs import configure_logging
 from narrowcast.memory import collect_rarely, keep_large_buffers, return_free_memory
@@ -155,10 +155,8 @@ class _Link:
         return [predictor.place for predictor in self.predictors]
 
     def _adopt(self, loader: int) -> None:
-        self.predictors = [engine := self._host.links[loader].predictors.pop(0)]
-        while isinstance(engine, Wrapper):
-            engine = engine.inner
-        self._engine = engine
+        self.predictors = [self._host.links[loader].predictors.pop(0)]
+        self._engine = innermost(self.predictors[0])
 
     def _warm_up(self, columns: _Columns, batch_limit: int) -> None:
         self.predictors[0].warm_up(self._parts(columns)[0], batch_limit)

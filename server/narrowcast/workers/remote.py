@@ -166,6 +166,8 @@ class RemotePool:
                 link.retire()
             try:
                 self._links = self._load_at_home()
+            except Unavailable:
+                raise  # there is no worker, which is not this model's doing
             except NarrowcastError as error:
                 self._failure = _copy(error), time.monotonic() + _RELOAD_PAUSE
                 if self.metrics:
