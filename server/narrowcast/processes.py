@@ -1,5 +1,6 @@
 """What the server and its child processes ask of the kernel."""
 
+import ctypes
 import fcntl
 import os
 import resource
@@ -7,6 +8,8 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+_current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 def forbid_core_dumps() -> None:
@@ -32,3 +35,17 @@ def private_bytes(pid: int) -> int:
         _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
         return (resident - shared) * resource.getpagesize()
     return 0
+
+
+def keep_to_this_core() -> int | None:
+    """Keeps the calling thread where it is, until `let_roam`. Returns the core, unless that failed."""
+    try:
+        os.sched_setaffinity(0, [core := int(_current_core())])
+    except (OSError, ValueError):
+        return None
+    return core
+
+
+def let_roam() -> None:
+    """Over the main thread's cores, which follow any change that an operator makes."""
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))

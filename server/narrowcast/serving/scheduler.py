@@ -225,7 +225,11 @@ def _answers_soon(batch: _Batch, seconds: float) -> bool:
     """A transport's thread must not be held by a run that hangs, or by a worker's restart."""
     predictor, queue, (work, *others) = batch.predictor, batch.queue, batch.works
     plain = not (others or queue.overruns.known or _is_sliced(work, queue.limits.slice_size))
-    return plain and isinstance(predictor, RemotePredictor) and predictor.begin(work.feeds, seconds)
+    return (
+        plain
+        and isinstance(predictor, RemotePredictor)
+        and predictor.begin(work.feeds, seconds, work.layout == queue.instant)
+    )
 
 
 def _refuse_overrun(queue: Queue, work: Work, now: float) -> None:

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class _Mappings:
     def get(self, number: int) -> Array:
         if (memory := self._mapped.get(number)) is not None:
             return memory
-        with self._changed:  # its notice was sent before the call, but on another socket
+        with self._changed:  # its notice was sent before the call, but by another way
             self._changed.wait_for(lambda: number in self._arrived or number in self._mapped)
             if number not in self._mapped:
                 self._mapped[number] = self._map(number, *self._arrived[number])
@@ -84,12 +84,12 @@ class _Host:
     def follow(self, notices: socket.socket) -> None:
         """Returns when the server has gone."""
         while True:
-            data, descriptors, *_ = socket.recv_fds(notices, wire.NOTICE.size, 1)
+            data, descriptors, *_ = socket.recv_fds(notices, wire.NOTICE.size, 2)
             if not data:
                 return
             kind, number, value = wire.NOTICE.unpack(data)
             if kind == wire.LINK:
-                self.links[number] = _Link(self, number, socket.socket(fileno=descriptors[0]))
+                self.links[number] = _Link(self, number, Wire(*descriptors))
                 threading.Thread(target=self.links[number].serve, name="predictor", daemon=True).start()
             elif kind == wire.BLOCK:
                 self.mappings.add(number, descriptors[0], bool(value))
@@ -100,10 +100,10 @@ class _Host:
 
 
 class _Link:
-    """Answers the calls on one socket, and closes its predictors when the server closes that."""
+    """Answers the calls on one pair of pipes, and closes its predictors when the server closes those."""
 
-    def __init__(self, host: _Host, number: int, end: socket.socket) -> None:
-        self._host, self._number, self._wire = host, number, Wire(end)
+    def __init__(self, host: _Host, number: int, pipes: Wire) -> None:
+        self._host, self._number, self._wire = host, number, pipes
         self._memory = host.mappings.get
         self.predictors: list[Predictor] = []
         self._engine: Predictor | None = None  # inside the wrappers
@@ -119,7 +119,7 @@ class _Link:
             wire.WARM_UP: self._warm_up,
             wire.RUN: self._run,
         }
-        with self._wire.socket, suppress(OSError):
+        with closing(self._wire), suppress(OSError):
             try:
                 while True:
                     kind, *arguments = self._wire.receive()
@@ -154,9 +154,10 @@ class _Link:
         self.predictors = list(self._host.device.load_pool(graph, count))
         return [predictor.place for predictor in self.predictors]
 
-    def _adopt(self, loader: int) -> None:
+    def _adopt(self, loader: int) -> int:
         self.predictors = [self._host.links[loader].predictors.pop(0)]
         self._engine = innermost(self.predictors[0])
+        return threading.get_native_id()
 
     def _warm_up(self, columns: _Columns, batch_limit: int) -> None:
         self.predictors[0].warm_up(self._parts(columns)[0], batch_limit)

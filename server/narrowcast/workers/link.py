@@ -1,7 +1,8 @@
-"""The server's end of a socket to one thread of a worker: calls, and batches on their way in and out."""
+"""The server's end of the pipes to one thread of a worker: calls, and batches on their way in and out."""
 
+import os
 import select
-import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from narrowcast.errors import DeviceLost, NarrowcastError, TooLarge
 from narrowcast.tensors import Array, Tensors
 from narrowcast.workers import wire
 from narrowcast.workers.blocks import Blocks, block_of
-from narrowcast.workers.wire import Packed, Wire
+from narrowcast.workers.wire import Packed
 from narrowcast.workers.worker import Cause, Worker
 
 _NO_ROOM = (0, 0)
@@ -32,10 +33,10 @@ class Link:
 
     def __init__(self, worker: Worker, inputs: Blocks, largest_answer: int) -> None:
         self.worker, self._inputs, self._largest_answer = worker, inputs, largest_answer
-        self.number, end = worker.connect()
-        self._wire = Wire(end)
+        self.number, self._wire = worker.connect()
+        self._sending = threading.Lock()
         self._poll = select.poll()
-        self._poll.register(end, select.POLLIN)
+        self._poll.register(self._wire.incoming, select.POLLIN)
         self.started = 0.0  # of the run under way, if there is one
         self.cancelled_at = 0.0
         self.stalled = self.hung = (
@@ -43,14 +44,15 @@ class Link:
         )
         self.replayed = False  # the latest run replayed a recording
         self._run = 0
-        self._retired = False
+        self._thread = 0  # in the worker
+        self._core: int | None = None  # to which that is kept
         self._held: list[Array] = []  # what the worker may be reading
         self._room: Array | None = None  # and writing
         self._room_bytes = 0
 
     def __del__(self) -> None:
         with suppress(AttributeError):
-            self._wire.socket.close()
+            self._wire.close()
 
     def call(self, *message: object, timeout: float | None = None) -> Any:
         """Raises the worker's error, Lost, or TimeoutError, after which the link is of no more use."""
@@ -59,14 +61,28 @@ class Link:
             raise TimeoutError
         return self._result(*self._receive())
 
+    def adopt(self, loader: "Link") -> None:
+        """Takes the next of the predictors that `loader` has loaded."""
+        self._thread = self.call(wire.ADOPT, loader.number)
+
+    def _keep_to(self, core: int | None) -> None:
+        """Sets the one core on which the worker's thread runs, or frees it."""
+        if core != self._core:
+            self._core = core
+            with suppress(OSError):
+                os.sched_setaffinity(
+                    self._thread, os.sched_getaffinity(self.worker.pid) if core is None else [core]
+                )
+
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         try:
             self.call(wire.WARM_UP, self._columns([feeds]), batch_limit)
         finally:
             self._held.clear()
 
-    def start(self, parts: Sequence[Tensors]) -> None:
+    def start(self, parts: Sequence[Tensors], core: int | None = None) -> None:
         """Sends a batch, which `finish` must follow unless this raises."""
+        self._keep_to(core)
         self._run += 1
         self.cancelled_at, self.stalled = 0.0, False
         try:
@@ -106,30 +122,28 @@ class Link:
 
     def retire(self) -> None:
         """The worker closes the predictor, after any call that is under way."""
-        self._retired = True
-        with suppress(OSError):
-            self._wire.socket.shutdown(socket.SHUT_WR)
+        with self._sending:
+            self._wire.outgoing.close()
 
     def close(self) -> None:
         """Returns once the predictor is closed."""
         self.retire()
-        with suppress(OSError):
-            self._wire.socket.recv(1)
+        self._wire.incoming.read(1)
 
     def _send(self, message: tuple[Any, ...]) -> None:
-        try:
-            self._wire.send(message)
-        except OSError:
-            if not self._retired:
+        with self._sending:
+            if self._wire.outgoing.closed:
+                raise Unsent
+            try:
+                self._wire.send(message)
+            except OSError:
                 self.worker.wait()
-            raise Unsent from None
+                raise Unsent from None
 
     def _receive(self) -> Any:
         try:
             return self._wire.receive()
         except OSError:
-            if self._retired and not self.worker.has_exited():
-                raise Unsent from None  # it was cut off in the middle of the call
             self.worker.wait()
             raise Lost from None
 

@@ -5,6 +5,7 @@ time. A request that ends that worker too is at fault: it fails, and its model m
 """
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import numpy as np
 from narrowcast.engines.base import Device, Graph, Predictor, Usage
 from narrowcast.errors import Cancelled, Exhausted, NarrowcastError, Refused, TooLarge, Unavailable
 from narrowcast.metrics import VariantMetrics
+from narrowcast.processes import keep_to_this_core, let_roam
 from narrowcast.tensors import Tensors
 from narrowcast.workers import wire
 from narrowcast.workers.home import Home
@@ -193,7 +195,7 @@ class RemotePool:
         self._places = self._places or places
         links = [supervisor.link(worker) for _ in places]
         for link in links:
-            link.call(wire.ADOPT, loader.number)
+            link.adopt(loader)
         worker.loaded_bytes = worker.memory()
         return links
 
@@ -266,16 +268,24 @@ class RemotePredictor(Predictor):
         finally:
             self.busy = False
 
-    def begin(self, feeds: Tensors, seconds: float) -> bool:
-        """For a thread that must not wait. Says whether `run`, which must follow, will return at once."""
+    def begin(self, feeds: Tensors, seconds: float, instant: bool) -> bool:
+        """For a thread that must not wait long. Says whether `run`, which must follow, will return at once.
+
+        Waking an idle core, there and back, would take far longer than an `instant` run. So for that, the two
+        threads take turns on this one.
+        """
         pool = self._pool
         if pool.harmful.known or not (links := pool.ready_links()):
             return False
+        core = keep_to_this_core() if instant and not os.environ.get("NOPIN") else None
         try:
-            self._start(link := links[self._index], [feeds])
+            self._start(link := links[self._index], [feeds], core)
+            return link.answers_within(seconds)
         except (Unsent, NarrowcastError):
             return False
-        return link.answers_within(seconds)
+        finally:
+            if core is not None:
+                let_roam()
 
     def cancel(self) -> None:
         if link := self._link:
@@ -294,8 +304,8 @@ class RemotePredictor(Predictor):
             if error := harmful.recall(part):
                 raise _copy(error)
 
-    def _start(self, link: Link, parts: Sequence[Tensors]) -> None:
-        link.start(parts)
+    def _start(self, link: Link, parts: Sequence[Tensors], core: int | None = None) -> None:
+        link.start(parts, core)
         self._link = link
 
     def _finish(self, parts: Sequence[Tensors]) -> Tensors:

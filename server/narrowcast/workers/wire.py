@@ -1,14 +1,14 @@
 """What passes between the server and a worker.
 
-A worker has one socket for notices, which get no reply and may carry a descriptor. It has another for each
-predictor, where a thread of its own answers one call at a time.
+A worker has one socket for notices, which get no reply and may carry descriptors. It has a pair of pipes
+for each predictor, where a thread of its own answers one call at a time.
 """
 
 import pickle
-import socket
 import struct
 from collections.abc import Callable
 from functools import cache
+from io import FileIO
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ OPEN, ASK, LOAD, ADOPT, WARM_UP, RUN, ROOM, DONE, FAILED = range(9)
 INLINE_BYTES = 32 << 10  # a tensor up to this size costs less in the message than in a block
 _ALIGNMENT = 64
 _LENGTH = struct.Struct("q")
-_BUFFER_BYTES = 128 << 10
+_BUFFER_BYTES = 64 << 10
 
 Place = tuple[int, int]  # a block's number, and an offset in it
 Packed = tuple[str, tuple[int, ...], bytes | list[Any] | Place]  # type, shape, and its values or their place
@@ -50,20 +50,22 @@ class Facts(NamedTuple):
 
 
 class Wire:
-    """One end of a socket on which the two sides take turns."""
+    """One end of a pair of pipes, on which the two sides take turns. A socket takes half as long again."""
 
-    def __init__(self, end: socket.socket) -> None:
-        self.socket = end
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self.incoming, self.outgoing = FileIO(incoming), FileIO(outgoing, "w")
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
 
     def send(self, message: tuple[Any, ...]) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.socket.sendall(_LENGTH.pack(len(data)) + data)
+        data = _LENGTH.pack(len(data)) + data
+        while (written := self.outgoing.write(data)) < len(data):
+            data = data[written:]
 
     def receive(self) -> Any:
         """Raises ConnectionError once the other end has closed."""
         buffer = self._buffer
-        filled = self.socket.recv_into(buffer)
+        filled = self.incoming.readinto(buffer) or 0
         if filled < _LENGTH.size:
             filled = self._fill(buffer, filled, _LENGTH.size)
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
@@ -74,9 +76,13 @@ class Wire:
             self._fill(buffer, filled, end)
         return pickle.loads(buffer[_LENGTH.size : end])
 
+    def close(self) -> None:
+        self.incoming.close()
+        self.outgoing.close()
+
     def _fill(self, buffer: memoryview, filled: int, wanted: int) -> int:
         while filled < wanted:
-            if not (count := self.socket.recv_into(buffer[filled:])):
+            if not (count := self.incoming.readinto(buffer[filled:])):
                 raise ConnectionResetError
             filled += count
         return filled

@@ -9,13 +9,16 @@ import sys
 import threading
 import time
 from array import array
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from enum import Enum
 from pathlib import Path
 
+from narrowcast.errors import Unavailable
 from narrowcast.processes import private_bytes
 from narrowcast.workers import wire
 from narrowcast.workers.blocks import Block, Blocks
+from narrowcast.workers.wire import Wire
 
 _OOM_SCORE = "900"  # if memory runs out, the kernel takes a conversion, then a worker, and the server last
 
@@ -60,18 +63,25 @@ class Worker:
         self._shared: set[int] = set()
         self._numbers = itertools.count(1)
 
-    def connect(self) -> tuple[int, socket.socket]:
-        """A socket to a new thread in the worker. If that has died, the socket's first use says so."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._notify(wire.LINK, number := next(self._numbers), descriptor=theirs.fileno())
-        return number, ours
+    def connect(self) -> tuple[int, Wire]:
+        """Pipes to a new thread in the worker, and their number. If that has died, their first use says so."""
+        with ExitStack() as undo:
+            try:
+                theirs = _pipe(undo)
+                ours = _pipe(undo)
+            except OSError as error:
+                raise Unavailable(f"a worker cannot be reached: {error.strerror}") from None
+            self._notify(wire.LINK, number := next(self._numbers), descriptors=(theirs[0], ours[1]))
+            undo.pop_all()
+        os.close(theirs[0])
+        os.close(ours[1])
+        return number, Wire(ours[0], theirs[1])
 
     def share(self, block: Block) -> None:
         if block.number not in self._shared:
             with self._sharing:
                 if block.number not in self._shared:
-                    self._notify(wire.BLOCK, block.number, block.writable, block.descriptor)
+                    self._notify(wire.BLOCK, block.number, block.writable, [block.descriptor])
                     self._shared.add(block.number)
 
     def drop(self, numbers: list[int]) -> None:
@@ -107,17 +117,26 @@ class Worker:
             return True
 
     def wait(self) -> Cause:
-        """For when one of its sockets has closed. A process that is already exiting keeps its own status."""
+        """For when one of its pipes has closed. A process that is already exiting keeps its own status."""
         self._process.kill()
         while not self.has_exited():
             time.sleep(0.002)
         assert self.cause
         return self.cause
 
-    def _notify(self, kind: int, number: int, value: int = 0, descriptor: int = -1, flags: int = 0) -> None:
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor]))] if descriptor >= 0 else []
+    def _notify(
+        self, kind: int, number: int, value: int = 0, descriptors: Sequence[int] = (), flags: int = 0
+    ) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
         try:
             self._notices.sendmsg([wire.NOTICE.pack(kind, number, value)], rights, flags)
         except OSError as error:
             if rights and not isinstance(error, ConnectionError):  # a call would wait for it for ever
                 self.kill(Cause.CRASH, f"it cannot be reached: {error.strerror}")
+
+
+def _pipe(undo: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        undo.callback(os.close, end)
+    return ends
