@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+LOW_PRIORITY = 10  # niceness above the server's own: about a tenth of a core that both want
 _current_core = ctypes.PyDLL(None).sched_getcpu
 
 

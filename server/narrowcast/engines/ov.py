@@ -1,5 +1,6 @@
 """OpenVINO on the CPU. Imported only when a graph needs it."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from narrowcast.engines.ov_program import Program, Shapes
 from narrowcast.errors import Exhausted
 from narrowcast.tensors import Array, Tensors
 
+_LATE_SECONDS = 1.0
 _PRECISIONS = {"bf16": "bf16", "f16": "fp16", "i8": "int8", "u8": "int8"}
 # The binding itself. Its Python wrapper inspects and converts every argument, which doubles a small run.
 _Request = openvino._pyopenvino.InferRequest
@@ -50,6 +52,7 @@ class _Port:
 class _RequestPredictor(Predictor):
     def __init__(self, path: Path, program: Program, index: int) -> None:
         self._path, self._program, self._index = path, program, index
+        self._running: tuple[Any, float] | None = None  # a request, and since when
         compiled = program.compiled
         self._inputs = [_Port(*port) for port in zip(compiled.inputs, compiled.model.inputs, strict=True)]
         self._outputs = [_Port(*port) for port in zip(compiled.outputs, compiled.model.outputs, strict=True)]
@@ -68,8 +71,9 @@ class _RequestPredictor(Predictor):
         """Another predictor's failure can spoil a run, whether it then fails or not."""
         for last in (False, False, True):
             compiled = self._program.ready_for(shapes)
+            self._running = compiled.requests[self._index], time.monotonic()
             try:
-                results = _results(compiled.requests[self._index], tensors, direct=compiled.direct)
+                results = _results(self._running[0], tensors, direct=compiled.direct)
             except RuntimeError:
                 compiled.failed.add(self._index)
                 if last or len(compiled.failures()) == 1:
@@ -77,7 +81,14 @@ class _RequestPredictor(Predictor):
             else:
                 if not compiled.failures():
                     return results
+            finally:
+                self._running = None
         raise Exhausted("other requests kept failing in the engine; try again")
+
+    def cancel(self) -> None:
+        # A run that is cut short spoils the graph, and one that is merely late is not worth compiling again.
+        if (running := self._running) and time.monotonic() - running[1] > _LATE_SECONDS:
+            running[0].cancel()
 
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         self.run(feeds)  # by now the weights are repacked, and the file's own copy would double their cost

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from narrowcast.engines.cores import usable_cores
 from narrowcast.errors import Cancelled, Exhausted, Expired, NarrowcastError, Unavailable
+from narrowcast.processes import LOW_PRIORITY
 from narrowcast.registry.build import Order, Outcome
 from narrowcast.settings import Settings
 
 _AT_ONCE = 2  # so that one long job does not hold up every other
 _POLL = 0.05
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS")  # numpy reads them as it is imported
-_NICENESS = 10  # above the server's own: about a tenth of a core that both want
 # Starting a process is most of a small job's cost, so one that holds little stays some seconds for the next.
 _SPARE_BYTES, _LINGER = 400 << 20, 3.0
 
@@ -48,7 +48,7 @@ class _Child:
             )
         self._proc = Path("/proc", str(self.process.pid))
         with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + LOW_PRIORITY)
             (self._proc / "oom_score_adj").write_text("1000")  # if memory runs out, the kernel takes this one
 
     def resident_bytes(self) -> int:

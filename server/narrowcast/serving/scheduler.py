@@ -168,8 +168,7 @@ class Scheduler:
         try:
             if len(works) == 1:
                 rows = works[0].layout.rows
-                if batch.queue.overruns.known:
-                    _refuse_overrun(batch.queue, works[0], started)
+                _refuse_overrun(batch.queue, works[0], started)
                 answers = [_run_alone(batch.predictor, works[0], batch.queue.limits.slice_size)]
             else:
                 PREEMPTION.crowded_at = started
@@ -224,7 +223,7 @@ class Scheduler:
 def _answers_soon(batch: _Batch, seconds: float) -> bool:
     """A transport's thread must not be held by a run that hangs, or by a worker's restart."""
     predictor, queue, (work, *others) = batch.predictor, batch.queue, batch.works
-    plain = not (others or queue.overruns.known or _is_sliced(work, queue.limits.slice_size))
+    plain = not (others or queue.overruns.recall(work.feeds) or _is_sliced(work, queue.limits.slice_size))
     return (
         plain
         and isinstance(predictor, RemotePredictor)

@@ -38,7 +38,7 @@ class Link:
         self._poll = select.poll()
         self._poll.register(self._wire.incoming, select.POLLIN)
         self.started = 0.0  # of the run under way, if there is one
-        self.cancelled_at = 0.0
+        self.cancelled_at = self.loading_since = 0.0
         self.stalled = self.hung = (
             False  # the supervisor cancelled the latest run; it killed the worker for it
         )
@@ -56,10 +56,14 @@ class Link:
 
     def call(self, *message: object, timeout: float | None = None) -> Any:
         """Raises the worker's error, Lost, or TimeoutError, after which the link is of no more use."""
-        self._send(message)
-        if timeout is not None and not self._poll.poll(1e3 * timeout):
-            raise TimeoutError
-        return self._result(*self._receive())
+        self.loading_since = time.monotonic() if message[0] in (wire.LOAD, wire.WARM_UP) else 0.0
+        try:
+            self._send(message)
+            if timeout is not None and not self._poll.poll(1e3 * timeout):
+                raise TimeoutError
+            return self._result(*self._receive())
+        finally:
+            self.loading_since = 0.0
 
     def adopt(self, loader: "Link") -> None:
         """Takes the next of the predictors that `loader` has loaded."""

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 _REMEMBERED_SECONDS = 600  # for which a request that was at fault is refused
 _KILLS_TO_BLAME = 3  # a kill from outside says little about the request that was running
+_FORGIVEN = 2  # after more offences, trying a model's requests must not take time from other models
 _RELOAD_PAUSE = 5.0
 
 
@@ -129,6 +130,7 @@ class RemotePool:
         self.device, self.home = device, device.shared
         self.metrics: VariantMetrics | None = None
         self.harmful: Repeats[NarrowcastError] = Repeats()
+        self.offences = 0
         self._graph, self._count = graph, count
         self._warm_up: tuple[Tensors, int] | None = None
         self._lock = threading.Lock()
@@ -200,6 +202,7 @@ class RemotePool:
         return links
 
     def blame(self, cause: Cause, detail: str) -> None:
+        self.offences += 1
         if self.metrics:
             _log.error(
                 "model %r version %s, %s ended a worker (%s): %s", *self.metrics.labels, cause.value, detail
@@ -275,7 +278,7 @@ class RemotePredictor(Predictor):
         threads take turns on this one.
         """
         pool = self._pool
-        if pool.harmful.known or not (links := pool.ready_links()):
+        if pool.harmful.recall(feeds) or not (links := pool.ready_links()):
             return False
         core = keep_to_this_core() if instant and not os.environ.get("NOPIN") else None
         try:
@@ -339,7 +342,7 @@ class RemotePredictor(Predictor):
         for _ in range(TRIES):
             link = worker = None
             try:
-                worker = pool.device.supervisor.start(pool.device.name)[0]
+                worker = pool.device.supervisor.start(pool.device.name, humble=pool.offences > _FORGIVEN)[0]
                 link = pool.load_in(worker, 1)[0]
                 for part in parts[len(answers) :]:
                     self._start(link, [part])

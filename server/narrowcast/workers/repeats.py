@@ -34,7 +34,7 @@ class Repeats(Generic[_T]):
                 del self.known[next(iter(self.known))]
 
     def recall(self, feeds: Tensors) -> _T | None:
-        if not (alike := self.known.get(shapes := _shapes(feeds))):
+        if not self.known or not (alike := self.known.get(shapes := _shapes(feeds))):
             return None
         now = time.monotonic()
         with self._lock:

@@ -43,15 +43,18 @@ class Supervisor:
         WORKER_MEMORY.set_function(lambda: sum(worker.memory() for worker in list(self._workers)))
         threading.Thread(target=self._watch, name="supervisor", daemon=True).start()
 
-    def start(self, device: str, on_death: Callable[[], None] | None = None) -> tuple[Worker, Facts]:
-        """A worker with the device open. Raises what opening it does. `on_death` must not block."""
+    def start(self, device: str, on_death: Callable[[], None] | None = None, *, humble: bool = False) -> tuple[Worker, Facts]:
+        """A worker with the device open. Raises what opening it does. `on_death` must not block.
+
+        A `humble` one runs at low priority.
+        """
         terms = Terms(device, self._settings.threads, self._settings.gpu_memory)
         for _ in range(TRIES):
             with self._lock:
                 if self._closed:
                     raise Unavailable("the server is stopping")
                 try:
-                    worker = Worker(self._policy)
+                    worker = Worker(self._policy, humble)
                 except OSError as error:
                     raise Unavailable(f"a worker cannot be started: {error.strerror}") from None
                 first, self._first, self._workers[worker] = self._first, False, None
@@ -105,18 +108,21 @@ class Supervisor:
     def _end_overdue_runs(self) -> None:
         now = time.monotonic()
         with self._lock:
-            runs = [(started, link) for link in self._links if (started := link.started)]
+            links = list(self._links)
+        for link in links:
+            # A load can hold up every run in its worker, which is then no fault of theirs.
+            if link.loading_since and now - link.loading_since < self.stall_timeout:
+                link.worker.held_until = now
+        runs = [(started, link) for link in links if (started := link.started)]
         for started, link in sorted(runs, key=lambda run: run[0]):  # the oldest may hold up the rest
+            worker = link.worker
             if now - started > self.stall_timeout and link.started == started:
                 link.stalled = True
                 link.cancel()
-            if (
-                started <= link.cancelled_at < now - GRACE
-                and link.started == started
-                and not link.worker.cause
-            ):
+            overdue = link.cancelled_at and now - max(link.cancelled_at, worker.held_until) > GRACE
+            if overdue and link.started == started and not worker.cause:
                 link.hung = True
-                link.worker.kill(Cause.HANG, f"a run went on for {GRACE:g} s after it was cancelled")
+                worker.kill(Cause.HANG, f"a run went on for {GRACE:g} s after it was cancelled")
 
     def _limit_memory(self) -> None:
         """Before the kernel does, which in a container may end every process at once."""

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -15,7 +16,7 @@ from enum import Enum
 from pathlib import Path
 
 from narrowcast.errors import Unavailable
-from narrowcast.processes import private_bytes
+from narrowcast.processes import LOW_PRIORITY, private_bytes
 from narrowcast.workers import wire
 from narrowcast.workers.blocks import Block, Blocks
 from narrowcast.workers.wire import Wire
@@ -37,7 +38,7 @@ class Cause(Enum):
 class Worker:
     """Thread-safe."""
 
-    def __init__(self, policy: int) -> None:
+    def __init__(self, policy: int, humble: bool) -> None:
         """`policy` is the scheduler's, which the starting thread may have left for a while."""
         self._notices, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
@@ -53,10 +54,13 @@ class Worker:
             Path(f"/proc/{self.pid}/oom_score_adj").write_text(_OOM_SCORE)
         with suppress(OSError):
             os.sched_setscheduler(self.pid, policy, os.sched_getparam(0))
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.pid, os.nice(0) + humble * LOW_PRIORITY)
+        weakref.finalize(self, self._notices.close)  # not before, since any thread may be sending on it
         self.answers = Blocks(writable=True)  # no other worker ever maps these
         self.cause: Cause | None = None  # none while it lives
         self.detail = ""
-        self.ended_at = 0.0
+        self.ended_at = self.held_until = 0.0  # when it was killed; when it was last seen loading
         self.bare_bytes = self.loaded_bytes = 0  # its memory with no model, and after the latest load
         self._lock = threading.RLock()
         self._sharing = threading.Lock()
@@ -113,7 +117,6 @@ class Worker:
                 self.detail = (signal.strsignal(-status) or "") if status < 0 else f"exit status {status}"
             assert self._process.stdin
             self._process.stdin.close()
-            self._notices.close()
             return True
 
     def wait(self) -> Cause:
