@@ -1,16 +1,15 @@
 """What the server and its child processes ask of the kernel."""
 
-import ctypes
 import fcntl
 import os
 import resource
 import signal
 import sys
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 LOW_PRIORITY = 10  # niceness above the server's own: about a tenth of a core that both want
-_current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 def forbid_core_dumps() -> None:
@@ -32,21 +31,9 @@ def die_with_parent() -> None:
 
 def private_bytes(pid: int) -> int:
     """Resident memory that is neither a mapped file nor shared. Nothing, if the process has gone."""
-    with suppress(OSError, ValueError):
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-        return (resident - shared) * resource.getpagesize()
-    return 0
-
-
-def keep_to_this_core() -> int | None:
-    """Keeps the calling thread where it is, until `let_roam`. Returns the core, unless that failed."""
     try:
-        os.sched_setaffinity(0, [core := int(_current_core())])
+        with FileIO(f"/proc/{pid}/statm") as file:
+            _, resident, shared, *_ = file.read(256).split()
     except (OSError, ValueError):
-        return None
-    return core
-
-
-def let_roam() -> None:
-    """Over the main thread's cores, which follow any change that an operator makes."""
-    os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))
+        return 0
+    return (int(resident) - int(shared)) * resource.getpagesize()

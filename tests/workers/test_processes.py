@@ -14,9 +14,9 @@ from narrowcast.engines.base import Graph, RunPlan
 from narrowcast.settings import Settings
 from narrowcast.workers import blocks
 from narrowcast.workers.blocks import Blocks, block_of
-from narrowcast.workers.remote import RemoteDevice
+from narrowcast.workers.remote import Interrupted, RemoteDevice
 from narrowcast.workers.supervisor import Supervisor
-from tests.networks import dense, network, normal
+from tests.networks import dense, heavy, network, normal
 from tests.programs import wait_until
 from tests.workers.fragile_device import HOLD_THE_LOCK
 from tests.workers.support import FragileServer, is_running
@@ -112,3 +112,17 @@ def test_past_its_limit_a_pool_offers_ordinary_memory():
     pool = Blocks(writable=False)
     held = [pool.offer(256 << 20) for _ in range(5)]
     assert [block_of(array) is not None for array in held] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_each_engine_gives_up_a_cancelled_run_and_takes_the_next(engine, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(heavy(layers=600).SerializeToString())
+    with closing(Supervisor(Settings(threads=1))) as supervisor, ThreadPoolExecutor(1) as thread:
+        device = RemoteDevice(supervisor, "cpu")
+        predictor, worker = device.load(Graph(path, RunPlan(engine=engine))), device.shared.worker
+        expected = predictor.run(small := {"h0": normal(1, 2, 512)})["h600"]
+        run = thread.submit(predictor.run, {"h0": normal(1, 10_000, 512)})  # 3 TFLOP
+        wait_until(lambda: predictor.cancel() or run.done())
+        assert isinstance(run.exception(), Interrupted)
+        np.testing.assert_array_equal(predictor.run(small)["h600"], expected)
+        assert device.shared.worker is worker

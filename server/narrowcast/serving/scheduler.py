@@ -154,7 +154,8 @@ class Scheduler:
             queue.last_seconds = now - batch.started
             # Where rows are independent there is no loop over the inputs, so their shapes set the time.
             layout = batch.works[0].layout
-            instant = self._steady and queue.last_seconds < _INSTANT and layout.batch_key is not None
+            quick = isinstance(batch.predictor, RemotePredictor) and batch.predictor.engine_seconds < _INSTANT
+            instant = self._steady and quick and layout.batch_key is not None
             queue.instant = layout if instant and len(batch.works) == 1 else None
             queue.clock += queue.last_seconds
             if batch.works[0].counted:
@@ -224,11 +225,7 @@ def _answers_soon(batch: _Batch, seconds: float) -> bool:
     """A transport's thread must not be held by a run that hangs, or by a worker's restart."""
     predictor, queue, (work, *others) = batch.predictor, batch.queue, batch.works
     plain = not (others or queue.overruns.recall(work.feeds) or _is_sliced(work, queue.limits.slice_size))
-    return (
-        plain
-        and isinstance(predictor, RemotePredictor)
-        and predictor.begin(work.feeds, seconds, work.layout == queue.instant)
-    )
+    return plain and isinstance(predictor, RemotePredictor) and predictor.begin(work.feeds, seconds)
 
 
 def _refuse_overrun(queue: Queue, work: Work, now: float) -> None:

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -154,20 +155,19 @@ class _Link:
         self.predictors = list(self._host.device.load_pool(graph, count))
         return [predictor.place for predictor in self.predictors]
 
-    def _adopt(self, loader: int) -> int:
+    def _adopt(self, loader: int) -> None:
         self.predictors = [self._host.links[loader].predictors.pop(0)]
         self._engine = innermost(self.predictors[0])
-        return threading.get_native_id()
 
     def _warm_up(self, columns: _Columns, batch_limit: int) -> None:
         self.predictors[0].warm_up(self._parts(columns)[0], batch_limit)
         return_free_memory()
 
-    def _run(self, run: int, columns: _Columns, room: _Room) -> tuple[dict[str, Packed], int, bool]:
-        """The outputs, how much of the room they fill, and whether a recording was replayed."""
+    def _run(self, run: int, columns: _Columns, room: _Room) -> tuple[dict[str, Packed], int, float, bool]:
+        """The outputs, how much of the room they fill, the engine's time, and whether a recording was replayed."""
         predictor, parts = self.predictors[0], self._parts(columns)
         replays = getattr(self._engine, "replays", 0)
-        self._running = run
+        self._running, started = run, time.monotonic()
         try:
             outputs = predictor.run(parts[0]) if len(parts) == 1 else predictor.run_batch(parts)
         except Exception as error:
@@ -177,7 +177,8 @@ class _Link:
         finally:
             with self._lock:
                 self._running = 0
-        return *self._pack(outputs, room), getattr(self._engine, "replays", 0) != replays
+        seconds = time.monotonic() - started
+        return *self._pack(outputs, room), seconds, getattr(self._engine, "replays", 0) != replays
 
     def _parts(self, columns: _Columns) -> list[Tensors]:
         """One, unless an input was left in its callers' own blocks."""

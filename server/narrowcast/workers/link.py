@@ -1,6 +1,5 @@
 """The server's end of the pipes to one thread of a worker: calls, and batches on their way in and out."""
 
-import os
 import select
 import threading
 import time
@@ -31,21 +30,22 @@ class Unsent(Lost):
 class Link:
     """One call at a time. `cancel` and `retire` are for any thread."""
 
-    def __init__(self, worker: Worker, inputs: Blocks, largest_answer: int) -> None:
+    def __init__(
+        self, worker: Worker, inputs: Blocks, largest_answer: int, under_way: dict["Link", float]
+    ) -> None:
+        """It is in `under_way`, with the time of the start, during each run or load."""
+        self._under_way = under_way
         self.worker, self._inputs, self._largest_answer = worker, inputs, largest_answer
         self.number, self._wire = worker.connect()
         self._sending = threading.Lock()
-        self._poll = select.poll()
-        self._poll.register(self._wire.incoming, select.POLLIN)
         self.started = 0.0  # of the run under way, if there is one
-        self.cancelled_at = self.loading_since = 0.0
+        self.cancelled_at = 0.0
         self.stalled = self.hung = (
             False  # the supervisor cancelled the latest run; it killed the worker for it
         )
         self.replayed = False  # the latest run replayed a recording
+        self.engine_seconds = 0.0  # of that run
         self._run = 0
-        self._thread = 0  # in the worker
-        self._core: int | None = None  # to which that is kept
         self._held: list[Array] = []  # what the worker may be reading
         self._room: Array | None = None  # and writing
         self._room_bytes = 0
@@ -56,27 +56,15 @@ class Link:
 
     def call(self, *message: object, timeout: float | None = None) -> Any:
         """Raises the worker's error, Lost, or TimeoutError, after which the link is of no more use."""
-        self.loading_since = time.monotonic() if message[0] in (wire.LOAD, wire.WARM_UP) else 0.0
+        if message[0] in (wire.LOAD, wire.WARM_UP):
+            self._under_way[self] = time.monotonic()
         try:
             self._send(message)
-            if timeout is not None and not self._poll.poll(1e3 * timeout):
+            if timeout is not None and not self._wire.poll(1e3 * timeout):
                 raise TimeoutError
             return self._result(*self._receive())
         finally:
-            self.loading_since = 0.0
-
-    def adopt(self, loader: "Link") -> None:
-        """Takes the next of the predictors that `loader` has loaded."""
-        self._thread = self.call(wire.ADOPT, loader.number)
-
-    def _keep_to(self, core: int | None) -> None:
-        """Sets the one core on which the worker's thread runs, or frees it."""
-        if core != self._core:
-            self._core = core
-            with suppress(OSError):
-                os.sched_setaffinity(
-                    self._thread, os.sched_getaffinity(self.worker.pid) if core is None else [core]
-                )
+            self._under_way.pop(self, None)
 
     def warm_up(self, feeds: Tensors, batch_limit: int) -> None:
         try:
@@ -84,14 +72,13 @@ class Link:
         finally:
             self._held.clear()
 
-    def start(self, parts: Sequence[Tensors], core: int | None = None) -> None:
+    def start(self, parts: Sequence[Tensors]) -> None:
         """Sends a batch, which `finish` must follow unless this raises."""
-        self._keep_to(core)
         self._run += 1
         self.cancelled_at, self.stalled = 0.0, False
         try:
             message = wire.RUN, self._run, self._columns(parts), self._new_room(self._room_bytes)
-            self.started = time.monotonic()
+            self._under_way[self] = self.started = time.monotonic()
             self._send(message)
         except BaseException:
             self._let_go()
@@ -99,7 +86,7 @@ class Link:
 
     def answers_within(self, seconds: float) -> bool:
         """False too if the worker has ended."""
-        events = self._poll.poll(1e3 * seconds)
+        events = self._wire.poll(1e3 * seconds)
         return bool(events) and events[0][1] == select.POLLIN
 
     def finish(self) -> Tensors:
@@ -108,7 +95,7 @@ class Link:
             kind, result = self._receive()
             if kind == wire.ROOM:
                 kind, result = self._give_room(result)
-            packed, filled, self.replayed = self._result(kind, result)
+            packed, filled, self.engine_seconds, self.replayed = self._result(kind, result)
             self._room_bytes = max(filled, self._room_bytes * 7 // 8)
             room: Any = self._room
             if filled and 2 * filled < len(room):  # a small answer must not keep a large block
@@ -161,6 +148,7 @@ class Link:
         raise type(result)(str(result))  # a copy, or its traceback would tie the tensors into a cycle
 
     def _let_go(self) -> None:
+        self._under_way.pop(self, None)
         self.started, self._room = 0.0, None
         self._held.clear()
 

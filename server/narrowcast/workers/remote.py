@@ -5,7 +5,7 @@ time. A request that ends that worker too is at fault: it fails, and its model m
 """
 
 import logging
-import os
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +17,6 @@ import numpy as np
 from narrowcast.engines.base import Device, Graph, Predictor, Usage
 from narrowcast.errors import Cancelled, Exhausted, NarrowcastError, Refused, TooLarge, Unavailable
 from narrowcast.metrics import VariantMetrics
-from narrowcast.processes import keep_to_this_core, let_roam
 from narrowcast.tensors import Tensors
 from narrowcast.workers import wire
 from narrowcast.workers.home import Home
@@ -197,7 +196,7 @@ class RemotePool:
         self._places = self._places or places
         links = [supervisor.link(worker) for _ in places]
         for link in links:
-            link.adopt(loader)
+            link.call(wire.ADOPT, loader.number)
         worker.loaded_bytes = worker.memory()
         return links
 
@@ -245,6 +244,7 @@ class RemotePredictor(Predictor):
     def __init__(self, pool: RemotePool, index: int, place: int) -> None:
         self.place = place
         self.busy = False
+        self.engine_seconds = math.inf  # of the latest run, without the way there and back
         self._pool, self._index = pool, index
         self._link: Link | None = None  # of the run under way
 
@@ -271,24 +271,16 @@ class RemotePredictor(Predictor):
         finally:
             self.busy = False
 
-    def begin(self, feeds: Tensors, seconds: float, instant: bool) -> bool:
-        """For a thread that must not wait long. Says whether `run`, which must follow, will return at once.
-
-        Waking an idle core, there and back, would take far longer than an `instant` run. So for that, the two
-        threads take turns on this one.
-        """
+    def begin(self, feeds: Tensors, seconds: float) -> bool:
+        """For a thread that must not wait long. Says whether `run`, which must follow, will return at once."""
         pool = self._pool
         if pool.harmful.recall(feeds) or not (links := pool.ready_links()):
             return False
-        core = keep_to_this_core() if instant and not os.environ.get("NOPIN") else None
         try:
-            self._start(link := links[self._index], [feeds], core)
-            return link.answers_within(seconds)
+            self._start(link := links[self._index], [feeds])
         except (Unsent, NarrowcastError):
             return False
-        finally:
-            if core is not None:
-                let_roam()
+        return link.answers_within(seconds)
 
     def cancel(self) -> None:
         if link := self._link:
@@ -307,8 +299,8 @@ class RemotePredictor(Predictor):
             if error := harmful.recall(part):
                 raise _copy(error)
 
-    def _start(self, link: Link, parts: Sequence[Tensors], core: int | None = None) -> None:
-        link.start(parts, core)
+    def _start(self, link: Link, parts: Sequence[Tensors]) -> None:
+        link.start(parts)
         self._link = link
 
     def _finish(self, parts: Sequence[Tensors]) -> Tensors:
@@ -324,6 +316,7 @@ class RemotePredictor(Predictor):
                 raise
             pool.blame(Cause.HANG, link.worker.detail)
         else:
+            self.engine_seconds = link.engine_seconds
             if link.replayed and pool.metrics:
                 pool.metrics.graph_replays += 1
             return outputs

@@ -1,10 +1,10 @@
 """Starts workers, and ends those that hang or take too much memory."""
 
+import itertools
 import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 
 from narrowcast.errors import Unavailable
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 GRACE = 3.0  # seconds that a cancelled run may go on
 TRIES = 8  # of a step in which a worker may die through no fault of that step
-_TICK = 0.05
+_TICK, _TICKS_IN_SWEEP = 0.05, 10
 _UNKILLABLE = 60.0  # seconds after which a killed worker that still exists is stuck in a driver
 _LEAST_GROWTH = 32 << 20  # ending a worker that has grown by less would free next to nothing
 
@@ -37,13 +37,15 @@ class Supervisor:
         self._policy = os.sched_getscheduler(0)
         self._lock = threading.Lock()
         self._workers: dict[Worker, Callable[[], None] | None] = {}  # with what to call when it has died
-        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._under_way: dict[Link, float] = {}  # runs and loads, in the order of their starting times
         self._first, self._closed = True, False
         WORKERS.set_function(lambda: len(self._workers))
         WORKER_MEMORY.set_function(lambda: sum(worker.memory() for worker in list(self._workers)))
         threading.Thread(target=self._watch, name="supervisor", daemon=True).start()
 
-    def start(self, device: str, on_death: Callable[[], None] | None = None, *, humble: bool = False) -> tuple[Worker, Facts]:
+    def start(
+        self, device: str, on_death: Callable[[], None] | None = None, *, humble: bool = False
+    ) -> tuple[Worker, Facts]:
         """A worker with the device open. Raises what opening it does. `on_death` must not block.
 
         A `humble` one runs at low priority.
@@ -58,6 +60,7 @@ class Supervisor:
                 except OSError as error:
                     raise Unavailable(f"a worker cannot be started: {error.strerror}") from None
                 first, self._first, self._workers[worker] = self._first, False, None
+            threading.Thread(target=self._bury, args=(worker,), name="supervisor", daemon=True).start()
             try:
                 facts = self.link(worker).call(wire.OPEN, terms, first)
             except Lost:
@@ -75,10 +78,7 @@ class Supervisor:
         raise Unavailable(f"the worker ended while it opened the device {device}: {worker.detail}")
 
     def link(self, worker: Worker) -> Link:
-        link = Link(worker, self.inputs, self._memory // 4)
-        with self._lock:
-            self._links.add(link)
-        return link
+        return Link(worker, self.inputs, self._memory // 4, self._under_way)
 
     def fault(self) -> str:
         for worker in list(self._workers):
@@ -93,34 +93,36 @@ class Supervisor:
             worker.kill(Cause.RETIRED)
 
     def _watch(self) -> None:
-        while self._workers or not self._closed:
+        """Most ticks find no run or load that has lasted, and then cost next to nothing."""
+        for tick in itertools.count():
             time.sleep(_TICK)
+            now, sweep = time.monotonic(), tick % _TICKS_IN_SWEEP == 0
+            lasting = [(link, since) for link, since in self._under_way.copy().items() if now - since > _TICK]
             try:
-                self._end_overdue_runs()
-                self._limit_memory()
-                self._bury()
-                dropped = self.inputs.trim()
-                for worker in list(self._workers):
-                    worker.drop(dropped + worker.answers.trim())
+                if lasting:
+                    self._end_overdue_runs(lasting, now)
+                if lasting or sweep:
+                    self._limit_memory()
+                if sweep:
+                    dropped = self.inputs.trim()
+                    for worker in list(self._workers):
+                        worker.drop(dropped + worker.answers.trim())
             except Exception:
                 _log.exception("could not check on the workers")
+            if self._closed:
+                return
 
-    def _end_overdue_runs(self) -> None:
-        now = time.monotonic()
-        with self._lock:
-            links = list(self._links)
-        for link in links:
-            # A load can hold up every run in its worker, which is then no fault of theirs.
-            if link.loading_since and now - link.loading_since < self.stall_timeout:
-                link.worker.held_until = now
-        runs = [(started, link) for link in links if (started := link.started)]
-        for started, link in sorted(runs, key=lambda run: run[0]):  # the oldest may hold up the rest
+    def _end_overdue_runs(self, lasting: list[tuple[Link, float]], now: float) -> None:
+        for link, since in lasting:
+            if not link.started and now - since < self.stall_timeout:
+                link.worker.held_until = now  # a load can hold up every run there, through no fault of theirs
+        for link, since in lasting:  # the oldest first, as it may hold up the rest
             worker = link.worker
-            if now - started > self.stall_timeout and link.started == started:
+            if now - since > self.stall_timeout and link.started == since:
                 link.stalled = True
                 link.cancel()
             overdue = link.cancelled_at and now - max(link.cancelled_at, worker.held_until) > GRACE
-            if overdue and link.started == started and not worker.cause:
+            if overdue and link.started == since and not worker.cause:
                 link.hung = True
                 worker.kill(Cause.HANG, f"a run went on for {GRACE:g} s after it was cancelled")
 
@@ -132,12 +134,12 @@ class Supervisor:
             if used[worker] - worker.loaded_bytes > _LEAST_GROWTH:
                 worker.kill(Cause.MEMORY, f"the workers took over {self._memory} bytes (--worker-memory)")
 
-    def _bury(self) -> None:
-        for worker in [one for one in list(self._workers) if one.has_exited()]:
-            with self._lock:
-                on_death = self._workers.pop(worker)
-            if worker.cause and worker.cause is not Cause.RETIRED:
-                _log.warning("worker %d ended (%s): %s", worker.pid, worker.cause.value, worker.detail)
-                WORKER_DEATHS.labels(worker.cause.value).inc()
-                if on_death:
-                    on_death()
+    def _bury(self, worker: Worker) -> None:
+        cause = worker.outlive()
+        with self._lock:
+            on_death = self._workers.pop(worker)
+        if cause is not Cause.RETIRED:
+            _log.warning("worker %d ended (%s): %s", worker.pid, cause.value, worker.detail)
+            WORKER_DEATHS.labels(cause.value).inc()
+            if on_death:
+                on_death()

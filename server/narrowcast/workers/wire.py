@@ -5,6 +5,7 @@ for each predictor, where a thread of its own answers one call at a time.
 """
 
 import pickle
+import select
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -54,6 +55,9 @@ class Wire:
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.incoming, self.outgoing = FileIO(incoming), FileIO(outgoing, "w")
+        poll = select.poll()
+        poll.register(incoming, select.POLLIN)
+        self.poll = poll.poll
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
 
     def send(self, message: tuple[Any, ...]) -> None:

@@ -62,7 +62,7 @@ class Worker:
         self.detail = ""
         self.ended_at = self.held_until = 0.0  # when it was killed; when it was last seen loading
         self.bare_bytes = self.loaded_bytes = 0  # its memory with no model, and after the latest load
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._sharing = threading.Lock()
         self._shared: set[int] = set()
         self._numbers = itertools.count(1)
@@ -104,28 +104,25 @@ class Worker:
     def kill(self, cause: Cause, detail: str = "") -> None:
         """Never blocks. The first cause stands."""
         with self._lock:
-            if not self.has_exited() and not self.cause:
+            if not self.cause:
                 self.cause, self.detail, self.ended_at = cause, detail, time.monotonic()
                 self._process.kill()
-
-    def has_exited(self) -> bool:
-        with self._lock:
-            if (status := self._process.poll()) is None:
-                return False
-            if not self.cause:
-                self.cause = Cause.KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else Cause.CRASH
-                self.detail = (signal.strsignal(-status) or "") if status < 0 else f"exit status {status}"
-            assert self._process.stdin
-            self._process.stdin.close()
-            return True
 
     def wait(self) -> Cause:
         """For when one of its pipes has closed. A process that is already exiting keeps its own status."""
         self._process.kill()
-        while not self.has_exited():
-            time.sleep(0.002)
-        assert self.cause
-        return self.cause
+        return self.outlive()
+
+    def outlive(self) -> Cause:
+        """Returns once it has exited."""
+        status = self._process.wait()
+        with self._lock:
+            if not self.cause:
+                self.detail = (signal.strsignal(-status) or "") if status < 0 else f"exit status {status}"
+                self.cause = Cause.KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else Cause.CRASH
+            assert self._process.stdin
+            self._process.stdin.close()
+            return self.cause
 
     def _notify(
         self, kind: int, number: int, value: int = 0, descriptors: Sequence[int] = (), flags: int = 0
