@@ -126,3 +126,10 @@ def test_each_engine_gives_up_a_cancelled_run_and_takes_the_next(engine, tmp_pat
         assert isinstance(run.exception(), Interrupted)
         np.testing.assert_array_equal(predictor.run(small)["h600"], expected)
         assert device.shared.worker is worker
+
+
+def test_the_answer_to_a_run_that_was_left_unfinished_goes_to_nobody(pair):
+    predictor, _ = pair
+    predictor.begin({"a": normal(1, 2), "b": np.array([1])}, 30)
+    for value in (2, 3):
+        assert predictor.run({"a": normal(1, 2), "b": np.array([value])})["d"] == -value

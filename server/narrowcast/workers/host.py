@@ -163,8 +163,10 @@ class _Link:
         self.predictors[0].warm_up(self._parts(columns)[0], batch_limit)
         return_free_memory()
 
-    def _run(self, run: int, columns: _Columns, room: _Room) -> tuple[dict[str, Packed], int, float, bool]:
-        """The outputs, how much of the room they fill, the engine's time, and whether a recording was replayed."""
+    def _run(
+        self, run: int, columns: _Columns, room: _Room
+    ) -> tuple[int, dict[str, Packed], int, float, bool]:
+        """The run's number, its outputs, the room that they fill, its time, and whether it was a replay."""
         predictor, parts = self.predictors[0], self._parts(columns)
         replays = getattr(self._engine, "replays", 0)
         self._running, started = run, time.monotonic()
@@ -178,7 +180,7 @@ class _Link:
             with self._lock:
                 self._running = 0
         seconds = time.monotonic() - started
-        return *self._pack(outputs, room), seconds, getattr(self._engine, "replays", 0) != replays
+        return run, *self._pack(outputs, room), seconds, getattr(self._engine, "replays", 0) != replays
 
     def _parts(self, columns: _Columns) -> list[Tensors]:
         """One, unless an input was left in its callers' own blocks."""

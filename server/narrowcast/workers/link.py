@@ -95,7 +95,10 @@ class Link:
             kind, result = self._receive()
             if kind == wire.ROOM:
                 kind, result = self._give_room(result)
-            packed, filled, self.engine_seconds, self.replayed = self._result(kind, result)
+            run, packed, filled, self.engine_seconds, self.replayed = self._result(kind, result)
+            if run != self._run:  # an earlier one was left unfinished, and this is its caller's answer
+                self.worker.kill(Cause.CRASH, "its answers were out of step")
+                raise Lost
             self._room_bytes = max(filled, self._room_bytes * 7 // 8)
             room: Any = self._room
             if filled and 2 * filled < len(room):  # a small answer must not keep a large block

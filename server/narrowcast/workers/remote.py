@@ -247,16 +247,18 @@ class RemotePredictor(Predictor):
         self.engine_seconds = math.inf  # of the latest run, without the way there and back
         self._pool, self._index = pool, index
         self._link: Link | None = None  # of the run under way
+        self._begun: Tensors | None = None
 
     def run(self, feeds: Tensors) -> Tensors:
         return self.run_batch([feeds])
 
     def run_batch(self, parts: Sequence[Tensors]) -> Tensors:
         pool, self.busy = self._pool, True
+        begun, self._begun = self._begun, None
         try:
             for _ in range(TRIES):
                 try:
-                    if self._link is None:
+                    if self._link is None or parts[0] is not begun:
                         self._refuse_repeats(parts)
                         self._start((pool.ready_links() or pool.links())[self._index], parts)
                     assert self._link
@@ -272,7 +274,7 @@ class RemotePredictor(Predictor):
             self.busy = False
 
     def begin(self, feeds: Tensors, seconds: float) -> bool:
-        """For a thread that must not wait long. Says whether `run`, which must follow, will return at once."""
+        """For a thread that must not wait. Says whether `run`, which must follow, will return at once."""
         pool = self._pool
         if pool.harmful.recall(feeds) or not (links := pool.ready_links()):
             return False
@@ -280,6 +282,7 @@ class RemotePredictor(Predictor):
             self._start(link := links[self._index], [feeds])
         except (Unsent, NarrowcastError):
             return False
+        self._begun = feeds
         return link.answers_within(seconds)
 
     def cancel(self) -> None:

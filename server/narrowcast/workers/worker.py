@@ -68,7 +68,7 @@ class Worker:
         self._numbers = itertools.count(1)
 
     def connect(self) -> tuple[int, Wire]:
-        """Pipes to a new thread in the worker, and their number. If that has died, their first use says so."""
+        """Pipes to a new thread in the worker, and their number. If it has died, their first use says so."""
         with ExitStack() as undo:
             try:
                 theirs = _pipe(undo)
