@@ -73,13 +73,13 @@ class Server(LocalServer):
             for name in names
         }
 
-    def children(self, program):
-        """The ids of the server's child processes that run that module."""
+    def children(self, word):
+        """The ids of the server's child processes with that in their command line."""
         found = []
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
                 ours = int(stat.read_text().rpartition(")")[2].split()[1]) == self.process.pid
-                if ours and program.encode() in stat.with_name("cmdline").read_bytes():
+                if ours and word.encode() in stat.with_name("cmdline").read_bytes():
                     found.append(int(stat.parent.name))
         return found
 

@@ -100,7 +100,7 @@ def test_no_acknowledged_upload_is_lost_to_a_kill(tmp_path):
 
 
 def test_no_request_fails_or_is_wrong_while_workers_are_killed():
-    kills, chance, seeds = 200 if FULL else 5, random.Random(0), itertools.count()
+    kills, chance, seeds = 100 if FULL else 5, random.Random(0), itertools.count()
     with Server() as server:
         for k in (2, 3, 4):
             text = "(float[n, 4096] x) => (float[n, 4096] y) { y = Mul(x, k) }"

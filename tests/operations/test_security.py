@@ -193,7 +193,7 @@ def connections_opened(tmp_path, *arguments):
             for precision in ("fp32", "bf16", "int8", "fp16"):
                 parent = [("traceparent", f"00-{'ab' * 16}-{'cd' * 8}-01")]
                 wire.infer(request(f"m:{precision}", {"x": normal(1, 32)}), metadata=parent)
-        os.kill(server.jobs()[0], signal.SIGTERM)
+        os.kill(*server.children("serve"), signal.SIGTERM)
         server.process.wait(30)
     return set(re.findall(r"sa_family=AF_INET6?, sin6?_port=htons\((\d+)\)", trace.read_text()))
 
