@@ -33,6 +33,10 @@ class Chain(Predictor):
         self.run(feeds)
         drop_mapped_pages(self._folder)
 
+    def cancel(self) -> None:
+        for _, link in self._links:
+            link.cancel()
+
     def execution(self) -> Execution:
         each = [link.execution() for _, link in self._links]
         precisions = {node: precision for one in each for node, precision in one.precisions.items()}
