@@ -51,9 +51,9 @@ def test_an_output_that_is_a_map_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ir_version", "count", "size", "optional"), [(9, 1, 2, 1), (3, 1, 2, 0), (9, 20, 2, 0), (9, 1, 5000, 0)]
+    ("ir_version", "count", "size", "optional"), [(9, 1, 2, 1), (3, 1, 2, 0), (9, 20, 2, 0), (9, 1, 5000, 1)]
 )
-def test_only_a_few_small_defaults_are_optional_inputs(tmp_path, ir_version, count, size, optional):
+def test_only_a_few_defaults_are_optional_inputs(tmp_path, ir_version, count, size, optional):
     weights = {f"w{index}": floats(size) for index in range(count)}
     listed = ", ".join(f"float[{size}] {name}" for name in ("x", *weights))
     source = proto(f"({listed}) => (float[{size}] y) {{ y = Sum(x, {', '.join(weights)}) }}", 8, **weights)
@@ -61,6 +61,16 @@ def test_only_a_few_small_defaults_are_optional_inputs(tmp_path, ir_version, cou
     result = loaded(tmp_path, source)
     assert [spec.optional for spec in read_signature(result).inputs] == [False] + [True] * optional
     assert on_onnxruntime(result)({"x": floats(size)}) is not None
+
+
+@pytest.mark.parametrize(("others", "optional"), [({}, False), ({"b": floats(64)}, True)])
+def test_a_large_matrix_is_a_weight_where_the_file_lists_every_weight(tmp_path, others, optional):
+    body = "m = MatMul(x, w) y = Add(m, b)" if others else "y = MatMul(x, w)"
+    text = f"(float[n, 64] x, float[64, 64] w) => (float[n, 64] y) {{ {body} }}"
+    source = proto(text, w=floats(64, 64), **others)
+    assert [spec.optional for spec in read_signature(loaded(tmp_path, source)).inputs[1:]] == [
+        True
+    ] * optional
 
 
 @pytest.mark.parametrize(

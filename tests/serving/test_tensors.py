@@ -182,3 +182,12 @@ def test_uneven_axes_survive_the_rewrite_of_an_integer_division(server):
     np.testing.assert_array_equal(
         server.client.infer("uneven-division", [a, np.full((2, 1), 3)])["y"], -(a // 3)
     )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_large_default_can_be_overridden(server, precision):
+    w, bias, x = matrix(8, 2048), normal(2048), normal(2, 8)
+    text = "(float[n, 8] x, float[2048] bias) => (float[n, 2048] y) { m = MatMul(x, w) y = Add(m, bias) }"
+    server.upload(name := f"default-{precision}", network(text, w=w, bias=bias), precision=precision)
+    assert relative(server.client.infer(name, {"x": x})["y"], x @ w + bias) < 0.02
+    assert relative(server.client.infer(name, {"x": x, "bias": -bias})["y"], x @ w - bias) < 0.02

@@ -12,9 +12,10 @@ from narrowcast.tensors import Array
 
 Shape = tuple[int | str | None, ...]
 
-# Some exporters list every weight as an input. Past these limits a default is taken for a weight.
+# Some exporters list every weight as an input. More defaults than this are taken for weights.
 MAX_OPTIONAL_INPUTS = 8
-MAX_OPTIONAL_ELEMENTS = 1024
+_BULK_ELEMENTS = 1024
+_WEIGHTED = ("Conv", "ConvTranspose", "Gather", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 
 # ONNX's inference does not know onnxruntime's fused ops. These functions give results of the same shapes.
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -37,7 +38,12 @@ def optional_inputs(model: ir.Model) -> set[ir.Value]:
     listed = {value: value.const_value for value in model.graph.inputs if value.const_value is not None}
     if model.ir_version < 4 or len(listed) > MAX_OPTIONAL_INPUTS:
         return set()
-    return {value for value, default in listed.items() if default.size <= MAX_OPTIONAL_ELEMENTS}
+    large = {value for value, default in listed.items() if default.size > _BULK_ELEMENTS}
+    # Such an exporter's file lists all that it has, a layer's matrix included.
+    exported = len(listed) == len(model.graph.initializers) and any(
+        node.op_type in _WEIGHTED for value in large for node in value.consumers()
+    )
+    return listed.keys() - large if exported else set(listed)
 
 
 def declared_shape(value: ir.Value) -> Shape | None:
@@ -137,6 +143,6 @@ def without_bulk(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """For ONNX's own tools, which read only small tensors, such as shapes, and only from the model itself."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor
-    if tensor.size > MAX_OPTIONAL_ELEMENTS:
+    if tensor.size > _BULK_ELEMENTS:
         return reference_to(tensor, "absent", 0)
     return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
