@@ -69,10 +69,8 @@ class GraphRecorder:
             self._arena = _Arena(self._sessions.recording(self._stream.handle, size), size, lease)
 
     def _record(self, arena: _Arena, inputs: DeviceTensors, outputs: DeviceTensors) -> Replay:
-        binding, stream = (
-            bind(arena.session, ("cuda", self._sessions.place), inputs, outputs),
-            self._stream.cupy,
-        )
+        binding = bind(arena.session, ("cuda", self._sessions.place), inputs, outputs)
+        stream = self._stream.cupy
         # A capture can neither plan nor allocate. The first run grows the arena, and only the second finds
         # it as the capture will.
         for _ in range(2):
