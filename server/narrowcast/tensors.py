@@ -1,7 +1,9 @@
 """What a model takes and gives, in the terms that every layer shares."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from narrowcast.records import Record
@@ -51,3 +53,10 @@ class ShapeRange(Record):
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+
+
+def join_rows(parts: Sequence[Tensors]) -> Tensors:
+    """Along axis 0. A lone part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

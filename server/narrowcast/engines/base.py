@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from narrowcast.errors import NarrowcastError
 from narrowcast.records import Record
-from narrowcast.tensors import Array, ShapeRange, Tensors
+from narrowcast.tensors import Array, ShapeRange, Tensors, join_rows
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -122,7 +120,7 @@ class Predictor(ABC):
 
     def run_batch(self, parts: Sequence[Tensors]) -> Tensors:
         """Runs the parts joined along axis 0. Overridden to gather straight into device buffers."""
-        return self.run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        return self.run(join_rows(parts))
 
     def run_each(self, parts: Sequence[Tensors]) -> list[Tensors]:
         """Runs the parts as one batch, and gives each its own rows. Only wrappers override it."""

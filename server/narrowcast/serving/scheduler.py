@@ -6,15 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from narrowcast.engines.base import Device, Predictor
 from narrowcast.errors import Expired, NarrowcastError
 from narrowcast.lanes import Lane
 from narrowcast.serving.preemption import PREEMPTION
 from narrowcast.serving.queue import Dropped, Queue, Work
 from narrowcast.serving.request import Start
-from narrowcast.tensors import Tensors
+from narrowcast.tensors import Tensors, join_rows
 from narrowcast.workers.remote import Interrupted, RemotePredictor
 
 _log = logging.getLogger(__name__)
@@ -251,7 +249,7 @@ def _run_alone(predictor: Predictor, work: Work, slice_size: int | None) -> Tens
         predictor.run({name: array[start : start + step] for name, array in work.feeds.items()})
         for start in range(0, rows, step)
     ]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return join_rows(parts)
 
 
 def _fail(dropped: Dropped) -> None:

@@ -12,12 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from narrowcast.engines.base import Device, Graph, Predictor, Usage
 from narrowcast.errors import Cancelled, Exhausted, NarrowcastError, Refused, TooLarge, Unavailable
 from narrowcast.metrics import VariantMetrics
-from narrowcast.tensors import Tensors
+from narrowcast.tensors import Tensors, join_rows
 from narrowcast.workers import wire
 from narrowcast.workers.home import Home
 from narrowcast.workers.link import Link, Lost, Unsent
@@ -362,9 +360,7 @@ class RemotePredictor(Predictor):
                     worker.kill(Cause.RETIRED)
         else:
             return None
-        if len(answers) == 1:
-            return answers[0]
-        return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+        return join_rows(answers)
 
     def _noted(self, parts: Sequence[Tensors], error: NarrowcastError) -> NarrowcastError:
         if len(parts) == 1:

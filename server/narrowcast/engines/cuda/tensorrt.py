@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from narrowcast.engines.base import Graph, Predictor, RunPlan
 from narrowcast.engines.wrapper import Wrapper
 from narrowcast.errors import Refused
-from narrowcast.tensors import ShapeRange, Tensors
+from narrowcast.tensors import ShapeRange, Tensors, join_rows
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -95,9 +93,9 @@ class _Profiled(Wrapper):
         most = self._most_rows
         if most is None or (rows := sum(len(next(iter(part.values()))) for part in parts)) <= most:
             return self._run(parts)
-        whole = _joined(parts)
+        whole = join_rows(parts)
         cuts = (slice(start, start + most) for start in range(0, rows, most))
-        return _joined([self._run([{name: array[cut] for name, array in whole.items()}]) for cut in cuts])
+        return join_rows([self._run([{name: array[cut] for name, array in whole.items()}]) for cut in cuts])
 
     def _run(self, parts: Sequence[Tensors]) -> Tensors:
         parts = [_renamed(part, self._aliases) for part in parts]
@@ -112,9 +110,3 @@ def _aliases(profile: Mapping[str, ShapeRange]) -> dict[str, str]:
 
 def _renamed(tensors: Tensors, names: Mapping[str, str]) -> Tensors:
     return {names.get(name, name): array for name, array in tensors.items()}
-
-
-def _joined(parts: Sequence[Tensors]) -> Tensors:
-    if len(parts) == 1:
-        return parts[0]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
